@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.25)
+project(finegrad VERSION 0.1.0 LANGUAGES CXX)
+
+option(FINEGRAD_PYTHON "Build the Python extension" OFF)
+option(FINEGRAD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Contraction would round a * b + c differently from PyTorch, and from one SIMD target to the next.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+
+include(cmake/dependencies.cmake)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/finegrad/*.cpp)
+add_library(finegrad STATIC ${core_sources})
+add_library(finegrad::finegrad ALIAS finegrad)
+target_include_directories(finegrad PUBLIC src)
+target_compile_features(finegrad PUBLIC cxx_std_20)
+target_link_libraries(finegrad PRIVATE finegrad_dependencies)
+
+if(FINEGRAD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(FINEGRAD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,74 @@
+// One call of a decorated function: takes torch tensors in, runs the body on native ones, and hands
+// the results to PyTorch's autograd.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "finegrad/tape/tensor.h"
+#include "native/ops/dispatch.h"
+#include "native/tensor/native_tensor.h"
+
+namespace finegrad::python {
+
+class Call {
+ public:
+  // Becomes this thread's current call, and copies PyTorch's modes into finegrad's.
+  Call();
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call();
+
+  // Null outside a call.
+  static Call* current();
+
+  // The native object for a torch.Tensor, the same one throughout the call, which owns it. Null if
+  // finegrad cannot hold that tensor (dtype, device, rank, layout, subclass).
+  NativeTensor* import(PyObject* real);
+
+  // Runs `function` with native arguments and with PyTorch's entry points leading to finegrad. The
+  // result may hold native tensors. If the body raises, its writes and leaked tensors are handed to
+  // PyTorch before the exception goes on.
+  nb::object run(nb::handle function, const Arguments& arguments);
+
+  // Returns `result` with torch tensors for native ones, and does the same for native tensors that
+  // the body left elsewhere. Tensors that were written get their new history.
+  nb::object finish(nb::object result);
+
+  // Op name to count, of the ops that PyTorch ran.
+  nb::dict fallbacks() const;
+
+  struct State;
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+// The tensor in a native object or a torch.Tensor. Null for anything else, and for a tensor that
+// finegrad cannot hold.
+const Tensor* tensor_of(PyObject* object);
+
+// Whether it is a native object or a torch.Tensor.
+bool is_tensor(PyObject* object);
+
+// Runs `function` in PyTorch as one node of the tape, with its aliasing and its writes in place.
+nb::object fall_back(PyObject* function, const Arguments& arguments);
+
+// Lists a new native object with the current call.
+void enlist(NativeTensor* object);
+
+// While tracing, tells the trace where in Python the next ops come from.
+void mark_site();
+
+// The native tensor's methods and properties that concern autograd or the bridge: backward, grad,
+// grad_fn, is_leaf, register_hook, retain_grad, requires_grad_, data, numpy, __torch_function__,
+// and the like. Adds them to `type`.
+void add_bridge_members(PyTypeObject* type);
+
+void bind_call(nb::module_& module);
+
+}  // namespace finegrad::python

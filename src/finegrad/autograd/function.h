@@ -1,0 +1,46 @@
+// Custom functions: values computed in any way, with a backward of the author's choosing.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "finegrad/tape/tensor.h"
+
+namespace finegrad {
+
+// What a custom backward is given. Gradients are recorded if the sweep creates a graph.
+struct FunctionContext {
+  // One for each output; undefined where none arrived. They must not be modified.
+  std::span<const Tensor> grads;
+  // With their history, if they are inputs or outputs and the sweep creates a graph.
+  std::span<const Tensor> saved;
+  // Whether each input's gradient is asked for.
+  const std::vector<bool>& needs_grad;
+};
+
+// A plan keeps a function and uses it for later calls, so tensors belong in `saved`, not in here.
+class Function : public Payload {
+ public:
+  virtual std::string_view name() const = 0;
+  // One gradient for each input, undefined for none, in any shape that the input broadcasts to.
+  virtual std::vector<Tensor> backward(const FunctionContext& context) = 0;
+};
+
+// Returns `outputs` with a history that leads through `function` to `inputs`, if gradients are on
+// and an input needs one. Otherwise, and for outputs that are not floating point, they come back as
+// they are. Each result shares its output's memory, unless elements of that overlap. Undefined
+// tensors are allowed in all three lists.
+std::vector<Tensor> record_function(std::shared_ptr<Function> function,
+                                    std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                                    std::span<const Tensor> saved);
+
+using Tensors = std::vector<Tensor>;
+
+// A differentiable function from two callables. `forward(inputs, saved)` runs without gradients,
+// and appends to `saved` what `backward` will read.
+std::function<Tensors(const Tensors&)> custom_function(
+    std::string name, std::function<Tensors(const Tensors& inputs, Tensors& saved)> forward,
+    std::function<Tensors(const FunctionContext&)> backward);
+
+}  // namespace finegrad

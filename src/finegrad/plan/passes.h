@@ -1,0 +1,14 @@
+// The planner's optional passes. Results agree with any of them off.
+#pragma once
+
+namespace finegrad {
+
+struct Passes {
+  bool regroup = true;  // chains of additions become accumulations
+  bool rename = true;   // copies and fixed stores become names for their sources
+  bool fuse = true;     // elementwise chains run tile by tile
+  bool batch = true;    // like ops run as the lanes of one step
+  bool lay_out = true;  // lanes may be innermost in memory, and memory is reused
+};
+
+}  // namespace finegrad

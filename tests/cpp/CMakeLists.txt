@@ -1,0 +1,14 @@
+find_package(GTest CONFIG REQUIRED)
+
+# One program for each folder of the source.
+file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)
+foreach(folder ${folders})
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
+  if(sources)
+    add_executable(${folder}_test ${sources})
+    target_include_directories(${folder}_test PRIVATE .)
+    target_compile_options(${folder}_test PRIVATE -O0)
+    target_link_libraries(${folder}_test PRIVATE finegrad GTest::gmock GTest::gtest_main)
+    add_test(NAME ${folder} COMMAND ${folder}_test)
+  endif()
+endforeach()
