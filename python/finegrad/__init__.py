@@ -1,0 +1,6 @@
+"""Runs fine-grained PyTorch loops, forward and backward, at vectorised speed."""
+
+from finegrad._explain import Explanation, explain
+from finegrad._jit import jit
+
+__all__ = ["Explanation", "explain", "jit"]

@@ -1,0 +1,74 @@
+"""The account of a decorated function's last call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from finegrad._jit import runner_of
+
+
+class Unbatched(NamedTuple):
+    """A line whose ops of one kind run as many steps."""
+
+    place: str
+    op: str
+    steps: int
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """How a call ran. Print it for the whole account."""
+
+    mode: Literal["eager", "replay"]
+    reason: str | None = None
+    """Why the call was not replayed, with the file and line where there is one."""
+    remedy: str | None = None
+    """What would remove that reason."""
+    native: bool = False
+    """Whether finegrad ran the call, and not the plain function."""
+    fallbacks: dict[str, int] = field(default_factory=dict)
+    """Op name to count, of the ops that PyTorch ran for finegrad."""
+    ops: int = 0
+    """Ops recorded for the plan that was replayed."""
+    steps: int = 0
+    """Batched and fused steps that ran in their place."""
+    backward_ops: int = 0
+    backward_steps: int = 0
+    backward_reason: str | None = None
+    """Why the last backward pass through that plan could not become a plan itself."""
+    unbatched: list[Unbatched] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        lines = [f"mode: {self.mode}" + ("" if self.native else " (the plain function)")]
+        if self.reason:
+            lines.append(f"reason: {self.reason}")
+        if self.remedy:
+            lines.append(f"  {self.remedy}")
+        if self.mode == "replay":
+            lines.append(f"forward: {self.ops} ops recorded, {self.steps} steps run")
+        if self.backward_ops:
+            lines.append(
+                f"backward: {self.backward_ops} ops recorded, {self.backward_steps} steps run"
+            )
+        if self.backward_reason:
+            lines.append(f"backward is eager: {self.backward_reason}")
+        if self.fallbacks:
+            counts = sorted(self.fallbacks.items(), key=lambda item: -item[1])
+            lines.append("run by PyTorch: " + ", ".join(f"{op} x{n}" for op, n in counts))
+            lines.append("  Each costs microseconds. Move it out of the loop, or use native ops.")
+        if self.unbatched:
+            lines.append("not batched:")
+            lines += [f"  {place}: {op}, {steps} steps" for place, op, steps in self.unbatched]
+            lines.append("  Ops batch where they are independent and alike in shape and dtype.")
+        return "\n".join(lines)
+
+
+def explain(decorated: object) -> Explanation:
+    """Describe the last call of a function, method or module that `jit` returned."""
+    runner = runner_of(decorated)
+    if runner is None:
+        return Explanation("eager", "FINEGRAD_DISABLE is set", "Unset it to use finegrad.")
+    report = runner.report()
+    report["unbatched"] = [Unbatched(*site) for site in report.get("unbatched", ())]
+    return Explanation(**report)
