@@ -1,0 +1,73 @@
+# Each target installs and builds what it needs. To compile through a cache, set CMake's own
+# variable in the environment: CMAKE_CXX_COMPILER_LAUNCHER=ccache.
+
+PYTHON ?= python3
+SEEDS ?= 0 2000
+
+BIN := .venv/bin
+BUILD := build/dev
+BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libdnnl-dev \
+  libeigen3-dev libgtest-dev libgmock-dev libbenchmark-dev
+LINT_PACKAGES := clang-format clang-tidy libomp-dev
+CXX_FILES = $(shell find src python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
+
+.PHONY: build demo test fuzz bench-cpp lint format clean packages lint-tools configure
+
+build: configure
+	cmake --build $(BUILD) --target _native
+
+demo: build
+	$(BIN)/python -m benchmarks
+
+test: configure .venv/dev.installed
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest
+
+fuzz: build
+	$(BIN)/python -m tests.python.random_programs $(SEEDS)
+
+bench-cpp: configure
+	cmake --build $(BUILD) --target eager_benchmark
+	$(BUILD)/benchmarks/cpp/eager_benchmark
+
+lint: configure lint-tools
+	@echo clang-format; clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
+	  clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+
+format: lint-tools
+	@echo clang-format; clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build python/finegrad/*.so
+
+packages:
+	@bash scripts/install_packages.sh $(BUILD_PACKAGES)
+
+lint-tools: .venv/dev.installed
+	@bash scripts/install_packages.sh $(LINT_PACKAGES)
+
+configure: .venv/demo.installed
+	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DFINEGRAD_PYTHON=ON -DFINEGRAD_TESTS=ON \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+
+$(BIN)/pip: | packages
+	$(PYTHON) -m venv .venv
+
+# pip only points the environment at python/finegrad. The extension there comes from $(BUILD), so
+# Python and the C++ tests share one compilation of the core.
+.venv/demo.installed: requirements/demo.txt pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -r requirements/demo.txt
+	$(BIN)/pip install --no-deps --no-build-isolation --editable . \
+	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	touch $@
+
+.venv/dev.installed: requirements/dev.txt .venv/demo.installed
+	$(BIN)/pip install -r requirements/dev.txt
+	touch $@
