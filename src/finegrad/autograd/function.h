@@ -17,6 +17,8 @@ struct FunctionContext {
   std::span<const Tensor> saved;
   // Whether each input's gradient is asked for.
   const std::vector<bool>& needs_grad;
+  // The inputs' histories, for finegrad's own functions.
+  std::span<const Edge> edges = {};
 };
 
 // A plan keeps a function and uses it for later calls, so tensors belong in `saved`, not in here.

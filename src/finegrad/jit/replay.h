@@ -28,6 +28,14 @@ struct ReplayOptions {
 struct PlanSummary {
   int64_t ops = 0;    // instructions recorded
   int64_t steps = 0;  // batched and fused steps that replace them
+  // The sites whose ops took the most steps, most first: the low 32 bits of what `set_site` was
+  // given, the ops recorded there, and their steps.
+  struct Site {
+    uint32_t site;
+    int64_t ops;
+    int64_t steps;
+  };
+  std::vector<Site> unbatched;
 };
 
 class Replayer {

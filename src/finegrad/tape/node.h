@@ -63,7 +63,7 @@ struct Saved {
 // What a kind of node does in the reverse sweep.
 struct Rule {
   std::string_view name;
-  void (*backward)(Backward&);
+  void (*backward)(Backward&);  // null for a leaf
 };
 
 // What a leaf or a custom function keeps beyond edges and saved values.
@@ -80,18 +80,19 @@ struct NodeExtras {
 
 struct Node {
   uint32_t refs = 0;
-  uint32_t scratch = 0;  // for a traversal, which runs no foreign code and leaves it 0
+  uint32_t scratch = 0;  // its position in the last traversal that met it
   uint32_t edge_count = 0;
   uint32_t saved_count = 0;
   uint32_t site = 0;  // where in the user's code, while tracing
   DType dtype = DType::Float32;
   uint8_t code = 0;       // an Op or a Write, as the rule reads it
+  uint8_t reads = 0;      // which of an elementwise op's operands and result are saved
   bool released = false;  // a sweep has freed its saved values
   uint64_t order = 0;     // later nodes have larger numbers
   const Rule* rule = nullptr;
   int64_t size = 0;    // elements in its gradient
-  Layout layout;       // with `offset`, the part of that gradient which this node produced
-  int64_t offset = 0;  // or, for an output of a custom function, its position
+  Layout layout;  // with `offset`, the part of that gradient which this node produced
+  int64_t offset = 0;
   std::unique_ptr<NodeExtras> extras;
 
   static Ref<Node> make(const Rule& rule, size_t edges, size_t saved);
@@ -105,6 +106,9 @@ struct Node {
   }
   Payload* payload() const { return extras ? extras->payload.get() : nullptr; }
   NodeExtras& extend();
+  bool is_leaf() const { return rule->backward == nullptr; }
+  // A leaf that is not a stand-in for a host's computed tensor may not be written.
+  bool is_read_only() const { return is_leaf() && code != 0; }
 };
 
 // What a tensor and its views share: their memory, and the node of their current values.
@@ -116,7 +120,6 @@ struct Root {
   };
 
   uint32_t refs = 0;
-  uint16_t views = 0;  // the last serial given to a view
   Kind kind = Kind::Ordinary;
   Ref<Storage> storage;
   Ref<Node> node;      // null if it needs no gradient

@@ -50,7 +50,7 @@ std::unique_ptr<LayoutData> describe(const Dims& sizes, const Dims& strides, uin
   if (data->numel == 0) data->extent = 0;
   data->contiguous = data->numel == 0 || is_contiguous(sizes, strides);
   data->plain = data->contiguous;
-  data->dense = data->contiguous;
+  data->dense = data->contiguous;  // may_overlap reads it
   data->dense = data->extent == data->numel && !data->may_overlap();
   return data;
 }

@@ -15,7 +15,6 @@ namespace finegrad {
 // have one: it tells the plan to read that part at each replay.
 struct Shift {
   Ref<Storage> amount;  // one int64, already included in the view's offset
-  int64_t limit = 0;    // the largest amount possible
 
   int64_t value() const { return amount ? *reinterpret_cast<const int64_t*>(amount->data) : 0; }
 };
@@ -34,6 +33,8 @@ struct LayoutData {
   mutable std::atomic<uint32_t> refs = 0;                // unless interned
 
   int rank() const { return sizes.size(); }
+  // Whether it is every element of a run of `size`, once.
+  bool covers(int64_t size) const { return dense && numel == size && !shift.amount; }
   // Whether two of its positions may be the same element.
   bool may_overlap() const;
 };
