@@ -7,8 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-import finegrad
 import torch
+
+import finegrad
 
 from .step import Step, run_step
 from .workloads import Workload, load

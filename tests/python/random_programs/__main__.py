@@ -1,0 +1,90 @@
+"""Checks a range of seeds or a saved program, and shrinks each failure to a few lines."""
+
+import argparse
+import collections
+import multiprocessing
+import signal
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .check import WAYS, Failure, Verdict, check
+from .generate import generate
+from .shrink import shrink
+
+SECONDS_UNTIL_HUNG = 120
+
+
+def isolated(source, ways):
+    """Checks in a child process, so that a crash or a hang is a failure like any other."""
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, context, signal.alarm, (SECONDS_UNTIL_HUNG,)) as child:
+        try:
+            return child.submit(check, source, ways).result()
+        except BrokenProcessPool:
+            pass
+    if len(ways) == 1:
+        return Verdict(failure=Failure(ways[0], "crash or hang"))
+    verdicts = (isolated(source, [way]) for way in ways)
+    only_together = Verdict(failure=Failure(ways[-1], "crash or hang after the other ways"))
+    return next((verdict for verdict in verdicts if verdict.failure), only_together)
+
+
+def shrunk(source, failure):
+    """A smaller program that fails in the same manner, and its failure."""
+    failures = {source: failure}
+
+    def fails(candidate):
+        found = failures[candidate] = isolated(candidate, [failure.way]).failure
+        return found is not None and found.kind == failure.kind
+
+    source = shrink(source, fails)
+    return source, failures[source]
+
+
+def parse_options():
+    parser = argparse.ArgumentParser("python -m tests.python.random_programs", description=__doc__)
+    parser.add_argument("first", help="the first seed, or the file of a program")
+    parser.add_argument("stop", nargs="?", type=int, help="one past the last seed")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--no-shrink", action="store_true", help="only say how each program fails")
+    parser.add_argument("--show", action="store_true", help="print the programs, and check nothing")
+    return parser.parse_args()
+
+
+def main():
+    options = parse_options()
+    if options.first.isdigit():
+        first = int(options.first)
+        names, source_of = range(first, options.stop or first + 1), generate
+    else:
+        names, source_of = [Path(options.first)], Path.read_text
+    tally = collections.Counter()
+    for name in tqdm(names, leave=False, disable=None):
+        source = source_of(name)
+        if options.show:
+            tqdm.write(f"# {name}\n{source}\n")
+            continue
+        verdict = isolated(source, options.ways)
+        if failure := verdict.failure:
+            tally["failed"] += 1
+            if not options.no_shrink:
+                source, failure = shrunk(source, failure)
+            tqdm.write(f"# {name} fails under {failure}\n{'' if options.no_shrink else source}\n")
+            sys.stdout.flush()
+        elif verdict.rejection:
+            tally["skipped"] += 1
+        else:
+            tally[
+                "agreed, replayed" if verdict.replayed else f"agreed, eager: {verdict.reason}"
+            ] += 1
+    for outcome, count in tally.most_common():
+        print(f"{count:6} {outcome}")
+    return 1 if tally["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

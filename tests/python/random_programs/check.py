@@ -1,0 +1,120 @@
+"""Decides whether finegrad agrees with PyTorch on one program."""
+
+import functools
+import traceback
+from dataclasses import dataclass
+
+import numpy as np
+
+import finegrad
+from finegrad._jit import runner_of
+
+from .run import load, run, with_saved_copies
+
+PASSES = ["regroup", "rename", "fuse", "batch", "lay_out"]
+EAGER, REPLAY = "eager", "replay"
+# The passes that each way of replaying turns off.
+PASSES_OFF = {REPLAY: [], **{f"no_{name}": [name] for name in PASSES}, "no_passes": PASSES}
+WAYS = [EAGER, *PASSES_OFF]
+
+# An error may be this many roundings, relative to the largest element of its tensor or to 1.
+ROUNDINGS = {np.float32: 100, np.float64: 1000}
+LARGEST_VALUE = 1e8
+
+
+@dataclass(frozen=True)
+class Failure:
+    way: str
+    kind: str
+    """What stays the same while a program is shrunk."""
+    detail: str = ""
+
+    def __str__(self):
+        return f"{self.way}: {self.kind}\n{self.detail}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rejection: str = ""
+    """Why the program is no test: PyTorch raises, or its values blow up."""
+    failure: Failure | None = None
+    replayed: bool = False
+    reason: str = ""
+    """Why it never replayed."""
+
+
+def largest(array):
+    return float(np.abs(array).max(initial=0))
+
+
+class Reference:
+    """PyTorch's results, and how far from them rounding can move those of another engine."""
+
+    def __init__(self, source):
+        self.module = load(source)
+        self.function = with_saved_copies(self.module.program)
+        self.results = run(self.module, self.function)
+        precision = np.float32 if "float32" in source else np.float64
+        self.rounding = float(np.finfo(precision).eps)
+        self.tolerance = ROUNDINGS[precision] * self.rounding
+        self.sizes = {key: largest(x) for key, x in self.results.items() if x is not None}
+        if not all(size < LARGEST_VALUE for size in self.sizes.values()):
+            raise OverflowError("the values blow up")
+
+    @functools.cached_property
+    def disturbed(self):
+        """The results for inputs that are off by a few roundings."""
+        noise = 4 * self.rounding
+        return [run(self.module, self.function, noise=noise, noise_seed=i) for i in range(6)]
+
+    def sensitivity(self, key):
+        moved = [results[key] for results in self.disturbed if results[key] is not None]
+        return max((largest(x - self.results[key]) for x in moved), default=0)
+
+    def difference(self, key, got):
+        """What is wrong with `got`, or None."""
+        expected = self.results[key]
+        if got is None or expected is None:
+            return None if got is expected else "None-ness"
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            return "shape or dtype"
+        if expected.dtype.kind != "f":
+            return None if np.array_equal(got, expected) else "values"
+        excess = largest(got - expected) - self.tolerance * max(1, self.sizes[key])
+        return None if excess <= 0 or excess <= 4 * self.sensitivity(key) else "values"
+
+    def compare(self, way, results):
+        for key, expected in self.results.items():
+            if difference := self.difference(key, results[key]):
+                call, kind, position = key
+                with np.printoptions(threshold=40, linewidth=100):
+                    detail = f"expected {expected!r}\ngot      {results[key]!r}"
+                return Failure(way, f"{kind}: {difference}", f"call {call}, #{position}\n{detail}")
+        return None
+
+
+def check_way(reference, way):
+    function = finegrad.jit(reference.module.program, replay=False if way == EAGER else None)
+    if way != EAGER:
+        runner_of(function).set_passes(**dict.fromkeys(PASSES_OFF[way], False))
+    calls = []
+    try:
+        results = run(reference.module, function, lambda: calls.append(finegrad.explain(function)))
+    except Exception as error:
+        return Verdict(failure=Failure(way, type(error).__name__, traceback.format_exc(limit=-2)))
+    replayed = any(call.mode == "replay" for call in calls)
+    reason = "" if replayed else str(calls[-1].reason)
+    return Verdict(failure=reference.compare(way, results), replayed=replayed, reason=reason)
+
+
+def check(source, ways=WAYS):
+    """The verdict on the first way that fails, or else on the last."""
+    try:
+        reference = Reference(source)
+    except Exception as error:
+        return Verdict(rejection=f"{type(error).__name__}: {error}")
+    for way in ways:
+        verdict = check_way(reference, way)
+        if verdict.failure:
+            break
+    return verdict

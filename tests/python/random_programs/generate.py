@@ -1,0 +1,65 @@
+"""Turns a seed into the source of a program."""
+
+import ast
+import inspect
+import re
+import textwrap
+
+from . import views
+from .functions import FUNCTIONS
+from .scope import INT64, Scope
+from .statements import MOST_LINES, let, statement
+
+TEMPLATE = """
+import torch
+
+ORDER = {order}
+{functions}
+def inputs(draw):
+{inputs}
+    return [{arguments}]
+
+def program({arguments}):
+{body}
+    return [{outputs}]
+"""
+
+
+def choose_outputs(scope):
+    """Most results that nothing read, some that were read, and views of those and of arguments."""
+    share = scope.pick([0.0, 0.2, 0.7])
+    results = [v for v in scope.variables if v.name not in scope.arguments]
+    chosen = [v for v in results[:-1] if scope.chance(share if v.read else 0.85)][-6:]
+    outputs = [v.name for v in [*chosen, results[-1]]]
+    while scope.chance(0.25):
+        variable = scope.pick([*chosen, results[-1], scope.pick(scope.variables)])
+        shape = tuple(scope.random.randint(1, n) for n in variable.shape if scope.chance(0.7))
+        part = views.spell(scope, views.locate(scope, variable, shape), lasting=True)
+        outputs.append(scope.pick({part: 4, variable.name: 1, f"{variable.name}.detach()": 1}))
+    return outputs
+
+
+def generate(seed):
+    scope = Scope(seed)
+    for _ in range(scope.random.randint(1, 5)):
+        if len(scope.lines) < MOST_LINES:
+            statement(scope)
+    if not any(v.dtype != INT64 and v.name not in scope.arguments for v in scope.variables):
+        let(scope)
+    outputs = choose_outputs(scope)
+
+    body = "\n".join(scope.lines)
+    used = set(re.findall(r"\w+", " ".join([body, *outputs])))
+    arguments = [name for name in scope.arguments if name in used]
+    # An alias is defined by the argument before it.
+    used |= {word for line in scope.input_lines for word in re.findall(r"= (\w+)", line)}
+    inputs = [line for line in scope.input_lines if line.split()[0] in used]
+    source = TEMPLATE.format(
+        order=scope.pick({1: 6, 2: 1}),
+        functions="".join(inspect.getsource(f) for f in FUNCTIONS if f.__name__ in used),
+        inputs=textwrap.indent("\n".join(inputs), "    "),
+        arguments=", ".join(arguments),
+        body=textwrap.indent(body, "    "),
+        outputs=", ".join(outputs),
+    )
+    return ast.unparse(ast.parse(source))

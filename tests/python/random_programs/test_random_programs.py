@@ -1,0 +1,37 @@
+"""PyTorch, eager calls and replay agree on random programs, with each planner pass on and off."""
+
+import functools
+from pathlib import Path
+
+import pytest
+
+from .check import check
+from .generate import generate
+
+SEEDS = range(300)
+CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
+
+
+@functools.cache
+def verdict_on(seed):
+    return check(generate(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_program_agrees_with_pytorch(seed):
+    verdict = verdict_on(seed)
+    if verdict.rejection:
+        pytest.skip(verdict.rejection)
+    remedy = f"To shrink it: python -m tests.python.random_programs {seed}"
+    assert verdict.failure is None, f"{verdict.failure}\n{remedy}"
+
+
+def test_most_random_programs_really_replay():
+    assert sum(verdict_on(seed).replayed for seed in SEEDS) >= 0.8 * len(SEEDS)
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_a_shrunk_program_agrees_with_pytorch(path):
+    verdict = check(path.read_text())
+    assert verdict.rejection == ""
+    assert verdict.failure is None, str(verdict.failure)
