@@ -1,9 +1,26 @@
 # The libraries that the kernels use, as one target.
-find_package(hwy CONFIG REQUIRED)
-find_package(Eigen3 CONFIG REQUIRED)
-find_package(OpenMP REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
+function(finegrad_require found library package)
+  if(NOT found)
+    message(FATAL_ERROR "finegrad needs ${library}. On Debian: sudo apt-get install ${package}")
+  endif()
+endfunction()
+
+find_package(hwy CONFIG QUIET)
+finegrad_require("${hwy_FOUND}" "Google Highway" libhwy-dev)
+
+# oneDNN's own CMake package would also require the OpenCL headers.
+find_path(DNNL_INCLUDE_DIR dnnl.h)
+find_library(DNNL_LIBRARY dnnl)
+finegrad_require("${DNNL_INCLUDE_DIR}" oneDNN libdnnl-dev)
+finegrad_require("${DNNL_LIBRARY}" oneDNN libdnnl-dev)
+
+find_package(Eigen3 CONFIG QUIET)
+finegrad_require("${Eigen3_FOUND}" Eigen libeigen3-dev)
+
+find_package(OpenMP QUIET COMPONENTS CXX)
+finegrad_require("${OpenMP_CXX_FOUND}" "a compiler with OpenMP" g++)
 
 add_library(finegrad_dependencies INTERFACE)
+target_include_directories(finegrad_dependencies SYSTEM INTERFACE ${DNNL_INCLUDE_DIR})
 target_link_libraries(finegrad_dependencies
   INTERFACE hwy::hwy Eigen3::Eigen OpenMP::OpenMP_CXX ${DNNL_LIBRARY})

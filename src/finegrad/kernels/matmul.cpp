@@ -1,0 +1,285 @@
+// Chooses how a matrix product runs: by a plain loop, in registers, in packed blocks or in a
+// library. An operand whose strides do not suit the choice is copied first.
+#include "finegrad/kernels/matmul.h"
+
+#include <algorithm>
+
+#include "finegrad/kernels/blas.h"
+#include "finegrad/kernels/scalar_math.h"
+#include "finegrad/kernels/simd/targets.h"
+#include "finegrad/kernels/threads.h"
+#include "finegrad/tensor/pool.h"
+
+namespace finegrad::kernels {
+namespace {
+
+// Counts of multiply-adds: up to the first, copying an operand costs more than SIMD saves, and from
+// the second on, packing or a library call pays.
+constexpr int64_t kTiny = 64;
+constexpr int64_t kLarge = int64_t{1} << 20;
+// With fewer rows, columns or terms than this, a product is bound by memory.
+constexpr int64_t kThin = 16;
+
+Matrix transposed(const Matrix& matrix) {
+  return {matrix.data, matrix.column_stride, matrix.row_stride};
+}
+
+template <class T>
+Matrix from(const Matrix& matrix, int64_t row, int64_t column) {
+  T* data = static_cast<T*>(matrix.data) + row * matrix.row_stride + column * matrix.column_stride;
+  return {data, matrix.row_stride, matrix.column_stride};
+}
+
+template <class T>
+Matrix pack(void* to, const Matrix& matrix, int64_t rows, int64_t columns) {
+  active.load[static_cast<int>(dtype_of<T>)](to, matrix.data, {rows, matrix.row_stride, nullptr},
+                                             {columns, matrix.column_stride, nullptr});
+  return {to, columns, 1};
+}
+
+template <class T>
+pool::Buffer scratch(int64_t count) {
+  return pool::Buffer(static_cast<size_t>(count) * sizeof(T));
+}
+
+template <class T>
+struct Product {
+  static constexpr int kDType = static_cast<int>(dtype_of<T>);
+
+  ProductShape shape;
+  Matrix out;
+  Matrix a;
+  Matrix b;
+  bool add;
+
+  int64_t work() const { return shape.m * shape.n * shape.k; }
+  void run(ProductKernel kernel) const { kernel(shape, out, a, b, add); }
+
+  Product transpose() const {
+    return {{shape.n, shape.m, shape.k}, transposed(out), transposed(b), transposed(a), add};
+  }
+
+  // Parts of it, cut short at its end.
+  Product rows(int64_t begin, int64_t count) const {
+    const ProductShape part = {std::min(count, shape.m - begin), shape.n, shape.k};
+    return {part, from<T>(out, begin, 0), from<T>(a, begin, 0), b, add};
+  }
+  Product columns(int64_t begin, int64_t count) const {
+    return transpose().rows(begin, count).transpose();
+  }
+  Product terms(int64_t begin, int64_t count) const {
+    const ProductShape part = {shape.m, shape.n, std::min(count, shape.k - begin)};
+    return {part, out, from<T>(a, 0, begin), from<T>(b, begin, 0), add || begin > 0};
+  }
+
+  Product with_packed_a(const pool::Buffer& buffer) const {
+    return {shape, out, pack<T>(buffer.data(), a, shape.m, shape.k), b, add};
+  }
+  Product with_packed_b(const pool::Buffer& buffer) const {
+    return {shape, out, a, pack<T>(buffer.data(), b, shape.k, shape.n), add};
+  }
+  // Writes the dense matrix at `result` to `out`.
+  void deliver(const void* result, Write write) const {
+    active.store[static_cast<int>(write)][kDType](out.data, result,
+                                                  {shape.m, out.row_stride, nullptr},
+                                                  {shape.n, out.column_stride, nullptr});
+  }
+};
+
+template <class T>
+void plain_loop(const Product<T>& p) {
+  const auto [m, n, k] = p.shape;
+  using Number = Wrapping<T>;
+  for (int64_t i = 0; i < m; ++i) {
+    for (int64_t j = 0; j < n; ++j) {
+      const auto* a = static_cast<const Number*>(from<T>(p.a, i, 0).data);
+      const auto* b = static_cast<const Number*>(from<T>(p.b, 0, j).data);
+      auto* out = static_cast<Number*>(from<T>(p.out, i, j).data);
+      Number sum = 0;
+      for (int64_t t = 0; t < k; ++t) sum += a[t * p.a.column_stride] * b[t * p.b.row_stride];
+      *out = p.add ? *out + sum : sum;
+    }
+  }
+}
+
+// Calls `f` on parts of the result, one for each thread.
+template <class T>
+void share(const Product<T>& p, int threads, void (*f)(const Product<T>&)) {
+  if (threads == 1) return f(p);
+  constexpr int64_t kUnit = 16;
+  const bool by_rows = p.shape.m >= p.shape.n || p.shape.m >= 4 * kUnit * threads;
+  const int64_t units = ((by_rows ? p.shape.m : p.shape.n) + kUnit - 1) / kUnit;
+  parallel_for(units, threads, [&](int64_t begin, int64_t end) {
+    const int64_t count = (end - begin) * kUnit;
+    f(by_rows ? p.rows(begin * kUnit, count) : p.columns(begin * kUnit, count));
+  });
+}
+
+// Gives each thread some of the terms, and adds the results in order.
+template <class T>
+void share_terms(const Product<T>& p, int threads, void (*f)(const Product<T>&)) {
+  const int64_t size = p.shape.m * p.shape.n;
+  const pool::Buffer buffer = scratch<T>(size * threads);
+  T* results = reinterpret_cast<T*>(buffer.data());
+  parallel_for(threads, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t first = p.shape.k * i / threads;
+      Product<T> part = p.terms(first, p.shape.k * (i + 1) / threads - first);
+      part.out = {results + i * size, p.shape.n, 1};
+      part.add = false;
+      f(part);
+    }
+  });
+  for (int64_t i = 0; i < threads; ++i) {
+    p.deliver(results + i * size, p.add || i > 0 ? Write::Add : Write::Store);
+  }
+}
+
+// Needs contiguous rows in `b`. One that exceeds the cache is read a few whole rows at a time,
+// which the prefetcher can follow.
+template <class T>
+void add_rows(const Product<T>& p) {
+  const ProductKernel kernel = active_products.by_rows[p.kDType];
+  const auto [m, n, k] = p.shape;
+  if (k * n <= 16384) return p.run(kernel);
+  const int64_t depth = std::max<int64_t>(8, 4096 / n);
+  for (int64_t t = 0; t < k; t += depth) p.terms(t, depth).run(kernel);
+}
+
+// Needs contiguous columns in `b`. Long dots go in pieces, to limit their rounding errors.
+template <class T>
+void take_dots(const Product<T>& p) {
+  constexpr int64_t kDepth = 16384;
+  if (p.a.column_stride != 1) {
+    const pool::Buffer buffer = scratch<T>(p.shape.m * p.shape.k);
+    return take_dots(p.with_packed_a(buffer));
+  }
+  const ProductKernel kernel = active_products.by_dots[p.kDType];
+  if (p.shape.k <= kDepth) return p.run(kernel);
+  for (int64_t t = 0; t < p.shape.k; t += kDepth) p.terms(t, kDepth).run(kernel);
+}
+
+// Whether summing across lanes for each result costs less than transposing `b`.
+template <class T>
+bool suits_dots(const Product<T>& p) {
+  const auto [m, n, k] = p.shape;
+  return p.b.row_stride == 1 && k >= 8 && (m == 1 || 4 * m <= k || n < 4);
+}
+
+// For a product that is small or thin.
+template <class T>
+void in_registers(const Product<T>& p) {
+  const auto [m, n, k] = p.shape;
+  if (suits_dots(p)) return take_dots(p);
+  if (p.b.column_stride == 1 && (n >= 4 || k < 16)) return add_rows(p);
+  const pool::Buffer buffer = scratch<T>(k * n);
+  if (n >= 4 || k < 16) return add_rows(p.with_packed_b(buffer));
+  take_dots(p.transpose().with_packed_a(buffer).transpose());
+}
+
+// Packs a block of `a` for the second cache, and passes it by strips of `b` that fit the first.
+template <class T>
+void in_blocks(const Product<T>& whole) {
+  constexpr int64_t kDepth = 192;
+  constexpr int64_t kHeight = 128;
+  const int64_t width = active_products.strip_bytes / int64_t{sizeof(T)};
+  const auto [m, n, k] = whole.shape;
+  const pool::Buffer block = scratch<T>(kHeight * kDepth);
+  const pool::Buffer strips = scratch<T>(kDepth * n);
+  for (int64_t t = 0; t < k; t += kDepth) {
+    const Product<T> slab = whole.terms(t, kDepth);
+    for (int64_t i = 0; i < m; i += kHeight) {
+      const Product<T> band = slab.rows(i, kHeight).with_packed_a(block);
+      for (int64_t j = 0; j < n; j += width) {
+        Product<T> p = band.columns(j, width);
+        T* strip = reinterpret_cast<T*>(strips.data()) + j * kDepth;
+        p.b = i == 0 ? pack<T>(strip, p.b, p.shape.k, p.shape.n) : Matrix{strip, p.shape.n, 1};
+        p.run(active_products.by_rows[p.kDType]);
+      }
+    }
+  }
+}
+
+void in_eigen(const Product<double>& p) { eigen_product(p.shape, p.out, p.a, p.b, p.add); }
+
+template <class T>
+void run_large(const Product<T>& p, int threads) {
+  const auto [m, n, k] = p.shape;
+  // Eigen chooses its vectors when it is compiled, so wider ones outrun it.
+  if (std::is_same_v<T, double> && active_products.vector_bytes > 16) {
+    return share(p, threads, in_blocks<T>);
+  }
+  if (!has_lines(p.a, m, k)) {
+    const pool::Buffer buffer = scratch<T>(m * k);
+    return run_large(p.with_packed_a(buffer), threads);
+  }
+  if (!has_lines(p.b, k, n)) {
+    const pool::Buffer buffer = scratch<T>(k * n);
+    return run_large(p.with_packed_b(buffer), threads);
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    onednn_product(p.shape, p.out, p.a, p.b, p.add, threads > 1);
+  } else {
+    share(p, threads, in_eigen);
+  }
+}
+
+// From here on the rows of `out` are contiguous.
+template <class T>
+void run_oriented(const Product<T>& p) {
+  const auto [m, n, k] = p.shape;
+  if (p.work() <= kLarge / 16) return in_registers(p);
+  const int64_t traffic = m * k + k * n + m * n;
+  const int threads = threads_for((p.work() / 16 + traffic) * int64_t{sizeof(T)} / 8);
+  if (p.work() >= kLarge && std::min({m, n, k}) >= kThin) return run_large(p, threads);
+  // Sharing the terms gives each thread its own rows of `b`, if those are what is contiguous.
+  const bool few_results = m * n < kThin * threads || (m < kThin && p.b.column_stride == 1);
+  if (threads > 1 && few_results && k >= 4 * kThin * threads) {
+    return share_terms(p, threads, in_registers<T>);
+  }
+  share(p, threads, in_registers<T>);
+}
+
+// Whether the transposed product is better: vectors should run along the contiguous side of `out`,
+// unless that side is too short to fill one.
+template <class T>
+bool prefers_transpose(const Product<T>& p) {
+  const auto [m, n, k] = p.shape;
+  if (m == 1 || n == 1) return m > 1 || (n == 1 && p.b.row_stride != 1);
+  if (p.out.column_stride == 1) return n < 4 && m >= kThin && p.a.row_stride == 1;
+  return p.out.row_stride == 1 || m > n;
+}
+
+template <class T>
+void run_real(const Product<T>& given) {
+  const bool ready =
+      given.out.column_stride == 1 && given.b.column_stride == 1 && given.shape.n >= 4;
+  if (given.work() <= kTiny && (!ready || given.shape.k == 0)) return plain_loop(given);
+  if (ready && given.work() <= 16 * kTiny) return given.run(active_products.by_rows[given.kDType]);
+  const Product<T> p = prefers_transpose(given) ? given.transpose() : given;
+  const auto [m, n, k] = p.shape;
+  if ((p.out.column_stride == 1 || n == 1) && (p.out.row_stride >= n || m == 1)) {
+    return run_oriented(p);
+  }
+  const pool::Buffer result = scratch<T>(m * n);
+  run_oriented<T>({p.shape, {result.data(), n, 1}, p.a, p.b, false});
+  p.deliver(result.data(), p.add ? Write::Add : Write::Store);
+}
+
+template <class T>
+void run_integer(const Product<T>& p) {
+  share(p, threads_for(2 * p.work()), plain_loop<T>);
+}
+
+}  // namespace
+
+void matmul(DType dtype, const ProductShape& shape, const Matrix& out, const Matrix& a,
+            const Matrix& b, bool add) {
+  if (shape.m == 0 || shape.n == 0) return;
+  if (dtype == DType::Float32) return run_real<float>({shape, out, a, b, add});
+  if (dtype == DType::Float64) return run_real<double>({shape, out, a, b, add});
+  if (dtype == DType::Int64) return run_integer<int64_t>({shape, out, a, b, add});
+  run_integer<int32_t>({shape, out, a, b, add});
+}
+
+}  // namespace finegrad::kernels

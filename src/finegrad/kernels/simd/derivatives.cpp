@@ -1,0 +1,98 @@
+// The kernels that compute a derivative of an elementwise op in one pass.
+#include "finegrad/kernels/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "finegrad/kernels/simd/derivatives.cpp"
+#include <hwy/foreach_target.h>
+
+#include "finegrad/kernels/simd/values-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace finegrad::kernels::HWY_NAMESPACE {
+namespace {
+
+template <Op kOp, int kOperand>
+struct Which {};
+
+// The derivative columns of the op table. The rows' names are members, so that in a formula they
+// hide the functions from which the values are made.
+template <class P>
+struct Formulas {
+#define FINEGRAD_UNARY(Enum, name, ...) \
+  static HWY_INLINE auto name(P x) { return Value<Op::Enum>::of(x); }
+#define FINEGRAD_BINARY(Enum, name, ...) \
+  static HWY_INLINE auto name(P x, P y) { return Value<Op::Enum>::of(x, y); }
+#include "finegrad/kernels/op_table.inc"
+
+  static constexpr int kZero = 0;
+  static constexpr int kNone = 0;
+
+#define FINEGRAD_FORMULA(Enum, operand, formula)                                               \
+  static HWY_INLINE P of(Which<Op::Enum, operand>, [[maybe_unused]] P g, [[maybe_unused]] P x, \
+                         [[maybe_unused]] P y, [[maybe_unused]] P r) {                         \
+    return formula;                                                                            \
+  }
+#define FINEGRAD_UNARY(Enum, name, domain, value, dx) FINEGRAD_FORMULA(Enum, 0, dx)
+#define FINEGRAD_BINARY(Enum, name, domain, value, dx, dy) \
+  FINEGRAD_FORMULA(Enum, 0, dx) FINEGRAD_FORMULA(Enum, 1, dy)
+#include "finegrad/kernels/op_table.inc"
+#undef FINEGRAD_FORMULA
+};
+
+template <class Formula, class T>
+struct DerivativeStep {
+  T* out;
+  const T* g;
+  Operand<T> x;
+  Operand<T> y;
+  const T* r;
+  bool add;
+
+  template <class P>
+  HWY_INLINE void at(int64_t i) const {
+    const P value = Formulas<P>::of(Formula(), P::load(g + i), x.template at<P>(i),
+                                    y.template at<P>(i), P::load(r + i));
+    (add ? P::load(out + i) + value : value).store(out + i);
+  }
+};
+
+template <class Formula, class T>
+void derivative(void* out, const DerivativeArgs& args, int64_t n, bool add) {
+  // What the formula ignores may be null. `out` stands in for it, and the compiler drops the loads.
+  const auto readable = [out](const void* data) {
+    return static_cast<const T*>(data != nullptr ? data : out);
+  };
+  const DerivativeStep<Formula, T> step{static_cast<T*>(out),
+                                        readable(args.g),
+                                        {readable(args.x), args.uniform & 1},
+                                        {readable(args.y), args.uniform & 2},
+                                        readable(args.r),
+                                        add};
+  for_each_pack<T>(0, n, step);
+}
+
+template <Op kOp, int kOperand>
+void install_formula() {
+  if constexpr (info(kOp).domain != Domain::Test && info(kOp).domain != Domain::Bits) {
+    DerivativeKernel* kernels = active.derivative[static_cast<int>(kOp)][kOperand];
+    kernels[static_cast<int>(DType::Float32)] = derivative<Which<kOp, kOperand>, float>;
+    kernels[static_cast<int>(DType::Float64)] = derivative<Which<kOp, kOperand>, double>;
+  }
+}
+
+void install() {
+#define FINEGRAD_UNARY(Enum, ...) install_formula<Op::Enum, 0>();
+#define FINEGRAD_BINARY(Enum, ...) FINEGRAD_UNARY(Enum, ) install_formula<Op::Enum, 1>();
+#include "finegrad/kernels/op_table.inc"
+}
+
+}  // namespace
+}  // namespace finegrad::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace finegrad::kernels {
+HWY_EXPORT(install);
+void install_derivatives() { HWY_DYNAMIC_DISPATCH(install)(); }
+}  // namespace finegrad::kernels
+#endif
