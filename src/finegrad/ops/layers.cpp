@@ -1,0 +1,137 @@
+#include "finegrad/ops/layers.h"
+
+#include <limits>
+
+#include "finegrad/ops/compose.h"
+#include "finegrad/ops/rearrange.h"
+#include "finegrad/ops/statistics.h"
+
+namespace finegrad {
+namespace {
+
+// The last dimensions of `x`, which must have the sizes `shape`.
+Dims normalized_dims(std::string_view op, const Tensor& x, const Dims& shape) {
+  expect_floating(op, x);
+  const int lead = x.rank() - shape.size();
+  expect(!shape.empty() && lead >= 0 &&
+             std::equal(shape.begin(), shape.end(), x.shape().begin() + lead),
+         op, "an input that ends in the normalized shape", x.shape(), " and ", shape);
+  Dims dims;
+  for (int dim = lead; dim < x.rank(); ++dim) dims.push_back(dim);
+  return dims;
+}
+
+// `x` combined with a parameter, if there is one.
+Tensor with_parameter(std::string_view op, Op combine, const Tensor& x, const Tensor& parameter,
+                      const Dims& shape) {
+  if (!parameter.defined()) return x;
+  expect_same_dtype(op, x, parameter);
+  expect(parameter.shape() == shape, op, "parameters of the normalized shape", parameter.shape(),
+         " and ", shape);
+  return apply(combine, x, parameter);
+}
+
+Tensor unit_mean_square(const Tensor& x, const Dims& dims, double eps) {
+  return x * rsqrt(mean(square(x), dims, true) + eps);
+}
+
+// PyTorch floors the norm's value, and leaves its gradient as it was.
+Tensor direction(const Tensor& x, int64_t dim, double eps) {
+  const Tensor length = vector_norm(x, 2, {dim}, true);
+  return x / (length + relu(eps - detach(length)));
+}
+
+// What the input and the state add to each of a cell's gates.
+std::pair<Tensor, Tensor> gate_terms(std::string_view op, const Tensor& x, const Tensor& hidden,
+                                     const CellWeights& weights, int64_t gates) {
+  expect_floating(op, x);
+  expect_same_dtype(op, x, hidden);
+  expect_rank(op, hidden, 2);
+  Tensor from_input = linear(x, weights.input, weights.input_bias);
+  Tensor from_state = linear(hidden, weights.hidden, weights.hidden_bias);
+  expect_same_shape(op, from_input, from_state);
+  expect(from_state.shape() == Dims{hidden.size(0), gates * hidden.size(1)}, op,
+         "weights for each gate", weights.hidden.shape(), " for a state of ", hidden.shape());
+  return {std::move(from_input), std::move(from_state)};
+}
+
+}  // namespace
+
+Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<int64_t> padding) {
+  expect_rank("embedding", weight, 2);
+  Dims shape = indices.shape();
+  shape.push_back(weight.size(1));
+  Tensor rows = reshape(index_select(weight, 0, flatten(indices)), shape);
+  if (!padding) return rows;
+  const int64_t row = *padding < 0 ? *padding + weight.size(0) : *padding;
+  expect(row >= 0 && row < weight.size(0), "embedding", "a padding index in the table", *padding);
+  return where(unsqueeze(indices == row, -1), detach(rows), rows);
+}
+
+Tensor one_hot(const Tensor& indices, int64_t classes) {
+  expect(indices.dtype() == DType::Int64, "one_hot", "int64 indices", name_of(indices.dtype()));
+  const int64_t count = classes == -1 ? amax(indices).item<int64_t>() + 1 : classes;
+  expect(count > 0, "one_hot", "a positive number of classes", count);
+  const Tensor positions = unsqueeze(indices, -1);
+  Dims shape = indices.shape();
+  shape.push_back(count);
+  Tensor result = zeros(shape, DType::Int64);
+  scatter(result, -1, positions, expand(constant(1, DType::Int64), positions.shape()));
+  return result;
+}
+
+Tensor layer_norm(const Tensor& x, const Dims& shape, const Tensor& scale, const Tensor& bias,
+                  double eps) {
+  const Dims dims = normalized_dims("layer_norm", x, shape);
+  const Tensor unit = unit_mean_square(contiguous(x - mean(x, dims, true)), dims, eps);
+  const Tensor stretched = with_parameter("layer_norm", Op::Mul, unit, scale, shape);
+  return with_parameter("layer_norm", Op::Add, stretched, bias, shape);
+}
+
+Tensor rms_norm(const Tensor& x, const Dims& shape, const Tensor& scale,
+                std::optional<double> eps) {
+  const double rounding = x.dtype() == DType::Float32 ? std::numeric_limits<float>::epsilon()
+                                                      : std::numeric_limits<double>::epsilon();
+  const Dims dims = normalized_dims("rms_norm", x, shape);
+  const Tensor unit = unit_mean_square(x, dims, eps.value_or(rounding));
+  return with_parameter("rms_norm", Op::Mul, unit, scale, shape);
+}
+
+Tensor normalize(const Tensor& x, double order, const Dims& dims, double eps) {
+  return x / clamp_min(vector_norm(x, order, dims, true), eps);
+}
+
+Tensor cosine_similarity(const Tensor& a, const Tensor& b, int64_t dim, double eps) {
+  expect_same_dtype("cosine_similarity", a, b);
+  expect(eps >= 0, "cosine_similarity", "an eps that is not negative", eps);
+  const Dims shape = broadcast_shapes("cosine_similarity", a.shape(), b.shape());
+  return sum(direction(expand(a, shape), dim, eps) * direction(expand(b, shape), dim, eps), {dim});
+}
+
+Tensor rnn_cell(const Tensor& x, const Tensor& hidden, const CellWeights& weights, Op activation) {
+  const auto [from_input, from_state] = gate_terms("rnn_cell", x, hidden, weights, 1);
+  return apply(activation, from_input + from_state);
+}
+
+Tensor gru_cell(const Tensor& x, const Tensor& hidden, const CellWeights& weights) {
+  const auto [from_input, from_state] = gate_terms("gru_cell", x, hidden, weights, 3);
+  const int64_t width = hidden.size(1);
+  const Tensor gates =
+      sigmoid(narrow(from_input, 1, 0, 2 * width) + narrow(from_state, 1, 0, 2 * width));
+  const Tensor recalled = narrow(gates, 1, 0, width) * narrow(from_state, 1, 2 * width, width);
+  const Tensor draft = tanh(narrow(from_input, 1, 2 * width, width) + recalled);
+  return (hidden - draft) * narrow(gates, 1, width, width) + draft;
+}
+
+std::pair<Tensor, Tensor> lstm_cell(const Tensor& x, const Tensor& hidden, const Tensor& memory,
+                                    const CellWeights& weights) {
+  expect_same_shape("lstm_cell", hidden, memory);
+  expect_same_dtype("lstm_cell", hidden, memory);
+  const auto [from_input, from_state] = gate_terms("lstm_cell", x, hidden, weights, 4);
+  const std::vector<Tensor> gates = chunk(from_input + from_state, 4, 1);
+  const Tensor kept = sigmoid(gates[1]) * memory;
+  const Tensor updated = kept + sigmoid(gates[0]) * tanh(gates[2]);
+  return {sigmoid(gates[3]) * tanh(updated), updated};
+}
+
+}  // namespace finegrad

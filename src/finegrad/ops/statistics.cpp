@@ -1,0 +1,81 @@
+#include "finegrad/ops/statistics.h"
+
+#include <cmath>
+
+#include "finegrad/ops/compose.h"
+#include "finegrad/ops/pointwise.h"
+
+namespace finegrad {
+namespace {
+
+// Subtracting it keeps `exp` in range. It cancels, so no gradient need pass through it.
+Tensor peak(const Tensor& x, const Dims& dims) {
+  const NoGrad no_grad;
+  return amax(x, dims, true);
+}
+
+Tensor centred(std::string_view op, const Tensor& x, int64_t dim) {
+  expect_floating(op, x);
+  return contiguous(x - peak(x, {dim}));
+}
+
+std::pair<Tensor, Tensor> pick(const Tensor& x, int64_t dim, const Tensor& at, bool keepdim) {
+  if (x.rank() == 0) return {clone(x), at};
+  if (keepdim) return {gather(x, dim, at), at};
+  return {squeeze(gather(x, dim, at), dim), squeeze(at, dim)};
+}
+
+}  // namespace
+
+Tensor variance(const Tensor& x, const Dims& dims, double correction, bool keepdim) {
+  expect_floating("var", x);
+  const Tensor squares = sum(square(x - mean(x, dims, true)), dims, keepdim);
+  const int64_t count = x.numel() / std::max<int64_t>(squares.numel(), 1);
+  const double freedom = static_cast<double>(count) - correction;
+  expect(freedom > 0 && count > 0, "var", "more elements than the correction", count);
+  return squares / freedom;
+}
+
+Tensor standard_deviation(const Tensor& x, const Dims& dims, double correction, bool keepdim) {
+  return norm_root(variance(x, dims, correction, keepdim));
+}
+
+Tensor vector_norm(const Tensor& x, double order, const Dims& dims, bool keepdim) {
+  expect_floating("norm", x);
+  if (order == 2) return norm_root(sum(square(x), dims, keepdim));
+  if (order == 1) return sum(abs(x), dims, keepdim);
+  if (std::isinf(order)) return (order > 0 ? amax : amin)(abs(x), dims, keepdim);
+  expect(order > 1, "norm", "an order of at least 1", order);
+  const Tensor total = sum(power(abs(x), order), dims, keepdim);
+  const Tensor vanishes = total == 0;
+  return where(vanishes, 0, power(where(vanishes, 1, total), 1 / order));
+}
+
+Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Tensor values = as_floating(x);
+  if (x.numel() == 0) return log(sum(values, dims, keepdim));
+  const Tensor top = peak(values, dims);
+  const Tensor shift = where(isinf(top), 0, top);
+  const Tensor total = sum(exp(values - shift), dims, keepdim);
+  return log(total) + (keepdim ? shift : reshape(shift, total.shape()));
+}
+
+Tensor softmax(const Tensor& x, int64_t dim) {
+  const Tensor weights = exp(centred("softmax", x, dim));
+  return weights / sum(weights, {dim}, true);
+}
+
+Tensor log_softmax(const Tensor& x, int64_t dim) {
+  const Tensor scores = centred("log_softmax", x, dim);
+  return scores - log(sum(exp(scores), {dim}, true));
+}
+
+std::pair<Tensor, Tensor> max_along(const Tensor& x, int64_t dim, bool keepdim) {
+  return pick(x, dim, argmax(x, dim, true), keepdim);
+}
+
+std::pair<Tensor, Tensor> min_along(const Tensor& x, int64_t dim, bool keepdim) {
+  return pick(x, dim, argmin(x, dim, true), keepdim);
+}
+
+}  // namespace finegrad
