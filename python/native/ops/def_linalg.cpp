@@ -1,0 +1,60 @@
+// The rows of products and of linear algebra.
+#include "finegrad/ops/compose.h"
+#include "finegrad/ops/linalg.h"
+#include "finegrad/ops/products.h"
+#include "native/ops/table.h"
+
+namespace finegrad::python {
+namespace {
+
+template <auto kProduct>
+void def_added(std::string_view name, const std::string& factors) {
+  def(
+      name, "input, " + factors + ", *, beta=1, alpha=1",
+      [](In x, In a, In b, Scalar beta, Scalar alpha) {
+        return add_product(x, kProduct(a, b), beta, alpha);
+      },
+      Trait::HasInPlace);
+}
+
+// Without a `dim`, PyTorch takes the first of size 3, and warns if that is not the last.
+Tensor legacy_cross(In a, In b, std::optional<int64_t> dim) {
+  if (!dim && std::ranges::count(a.shape(), 3) != 1) return {};
+  return cross(a, b, dim.value_or(std::ranges::find(a.shape(), 3) - a.shape().begin()));
+}
+
+Tensor cholesky_factor(In a, bool upper) {
+  if (!upper) return cholesky(a);
+  return transpose(cholesky(transpose(a, -2, -1)), -2, -1);
+}
+
+}  // namespace
+
+void def_linalg() {
+  def("matmul .__matmul__ linalg.matmul", "input, other", matmul);
+  def(".__rmatmul__", "self, other", [](In b, In a) { return matmul(a, b); });
+  def("dot", "input, tensor", dot);
+  def("mv", "input, vec", mv);
+  def("mm", "input, mat2", mm);
+  def("bmm", "input, mat2", bmm);
+  def("outer ger", "input, vec2", outer);
+  def_added<mm>("addmm", "mat1, mat2");
+  def_added<mv>("addmv", "mat, vec");
+  def_added<bmm>("baddbmm", "batch1, batch2");
+  def("torch.einsum", "equation, *operands", einsum);
+  def("cross", "input, other, dim=None", legacy_cross);
+  def("linalg.cross", "input, other, *, dim=-1", cross);
+  def("trace", "input", trace);
+
+  def("linalg.solve", "A, B, *, ~left=True", solve);
+  def("inverse", "input", inverse);
+  def("linalg.inv", "A", inverse);
+  def("det", "input", det);
+  def("linalg.det", "A", det);
+  def("logdet", "input", logdet);
+  def("slogdet", "input", slogdet, Trait::NamedTuple);
+  def("linalg.slogdet", "A", slogdet, Trait::NamedTuple);
+  def("linalg.cholesky", "input, *, upper=False", cholesky_factor);
+}
+
+}  // namespace finegrad::python

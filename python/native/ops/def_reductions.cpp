@@ -1,0 +1,147 @@
+// The rows that reduce, scan or sort along dimensions.
+#include "finegrad/ops/compose.h"
+#include "finegrad/ops/cumprod.h"
+#include "finegrad/ops/ordering.h"
+#include "finegrad/ops/statistics.h"
+#include "native/ops/table.h"
+
+namespace finegrad::python {
+namespace {
+
+using MaybeDType = std::optional<DType>;
+
+// Runs `reduce` on the values in `dtype`, if one is given, and gives the result in it too.
+template <class F>
+Tensor in_dtype(In x, MaybeDType dtype, const F& reduce) {
+  return dtype ? to(reduce(to(x, *dtype)), *dtype) : reduce(x);
+}
+
+template <auto kReduce>
+Tensor typed(In x, const Axes& dims, bool keepdim, MaybeDType dtype) {
+  return in_dtype(x, dtype, [&](In values) { return kReduce(values, dims, keepdim); });
+}
+
+template <auto kReduce>
+Tensor untyped(In x, const Axes& dims, bool keepdim) {
+  return kReduce(x, dims, keepdim);
+}
+
+template <auto kReduce>
+Tensor whole(In x) {
+  return kReduce(x, {}, false);
+}
+
+template <auto kScan>
+Tensor along(In x, int64_t dim, MaybeDType dtype) {
+  return in_dtype(x, dtype, [&](In values) { return kScan(values, dim); });
+}
+
+// `_stacklevel` only places the warning about a missing `dim`, which is left to PyTorch.
+template <auto kScan>
+void def_functional(std::string_view name) {
+  def(name, "input, dim, _stacklevel=3, dtype=None",
+      [](In x, int64_t dim, int64_t, MaybeDType dtype) { return along<kScan>(x, dim, dtype); });
+}
+
+Tensor softmin(In x, int64_t dim) { return softmax(-x, dim); }
+
+template <auto kSpread>
+void def_spread(std::string_view name) {
+  def(name, "input, dim=None, unbiased=True, keepdim=False",
+      [](In x, const Axes& dims, bool unbiased, bool keepdim) {
+        return kSpread(x, dims, unbiased ? 1 : 0, keepdim);
+      });
+  def(name, "input, unbiased",
+      [](In x, bool unbiased) { return kSpread(x, {}, unbiased ? 1 : 0, false); });
+  def(name, "input, dim=None, *, correction, keepdim=False",
+      [](In x, const Axes& dims, std::optional<double> correction, bool keepdim) {
+        return kSpread(x, dims, correction.value_or(1), keepdim);
+      });
+}
+
+template <auto kWhole, auto kAlong, Op kOp>
+void def_extreme(std::string_view name) {
+  def(name, "input", whole<kWhole>);
+  def(name, "input, other", [](In x, In y) { return apply(kOp, x, y); });
+  def(name, "input, dim, keepdim=False", kAlong, Trait::NamedTuple);
+}
+
+Tensor norm(In x, PyObject* order, const Axes& dims, bool keepdim) {
+  double number = 2;
+  std::string_view name;
+  const bool is_known = order == Py_None || parse(order, number) ||
+                        (parse(order, name) && name == "fro" && dims.size() <= 2);
+  return is_known ? vector_norm(x, number, dims, keepdim) : Tensor();
+}
+
+// Over two dimensions, an order that is given names a matrix norm.
+Tensor linalg_norm(In x, std::optional<double> order, const Axes& dims, bool keepdim) {
+  const int reduced = dims.empty() ? x.rank() : dims.size();
+  if (order ? reduced != 1 : dims.size() > 2) return {};
+  return vector_norm(x, order.value_or(2), dims, keepdim);
+}
+
+void def_primitive() {
+  def("sum", "input, dim=None, keepdim=False, *, dtype=None", typed<sum>);
+  def("mean", "input, dim=None, keepdim=False, *, dtype=None", typed<mean>);
+  def("prod", "input, *, dtype=None",
+      [](In x, MaybeDType dtype) { return typed<prod>(x, {}, false, dtype); });
+  def("prod", "input, dim, keepdim=False, *, dtype=None",
+      [](In x, int64_t dim, bool keepdim, MaybeDType dtype) {
+        return typed<prod>(x, {{dim}}, keepdim, dtype);
+      });
+  def("amax", "input, dim=None, keepdim=False", untyped<amax>);
+  def("amin", "input, dim=None, keepdim=False", untyped<amin>);
+  def("any", "input, dim=None, keepdim=False", untyped<any>);
+  def("all", "input, dim=None, keepdim=False", untyped<all>);
+  def("_is_all_true", "input", [](In x) { return x.dtype() == DType::Bool ? all(x) : Tensor(); });
+  def("count_nonzero", "input, dim=None", [](In x, const Axes& dims) { return sum(x != 0, dims); });
+  def("argmax", "input, dim=None, keepdim=False", argmax);
+  def("argmin", "input, dim=None, keepdim=False", argmin);
+  def_extreme<amax, max_along, Op::Maximum>("max");
+  def_extreme<amin, min_along, Op::Minimum>("min");
+}
+
+void def_statistics() {
+  def_spread<variance>("var");
+  def_spread<standard_deviation>("std");
+  def("torch.norm", "input, p='fro', dim=None, keepdim=False, ~out=None, ~dtype=None", norm);
+  def(".norm", "self, p='fro', dim=None, keepdim=False, ~dtype=None", norm);
+  def("linalg.norm", "input, ord=None, dim=None, keepdim=False", linalg_norm);
+  def("linalg.vector_norm", "x, ord=2, dim=None, keepdim=False, *, ~dtype=None",
+      [](In x, double order, const Axes& dims, bool keepdim) {
+        return vector_norm(x, order, dims, keepdim);
+      });
+  def("dist", "input, other, p=2", [](In x, In y, double p) { return vector_norm(x - y, p); });
+  def("logsumexp special.logsumexp", "input, dim, keepdim=False",
+      [](In x, const Axes& dims, bool keepdim) {
+        return dims.empty() ? Tensor() : logsumexp(x, dims, keepdim);
+      });
+}
+
+void def_scans() {
+  def("softmax special.softmax", "input, dim, dtype=None", along<softmax>);
+  def("log_softmax special.log_softmax", "input, dim, dtype=None", along<log_softmax>);
+  def_functional<softmax>("F.softmax");
+  def_functional<log_softmax>("F.log_softmax");
+  def_functional<softmin>("F.softmin");
+  def("cumsum", "input, dim, *, dtype=None", along<cumsum>, Trait::HasInPlace);
+  def("cumprod", "input, dim, *, dtype=None", along<cumprod>);
+  def(
+      "sort", "input, dim=-1, descending=False, *, stable=False",
+      [](In x, int64_t dim, bool descending, bool) { return sort(x, dim, descending); },
+      Trait::NamedTuple);
+  def("argsort", "input, dim=-1, descending=False, *, stable=False",
+      [](In x, int64_t dim, bool descending, bool) { return argsort(x, dim, descending); });
+  def("topk", "input, k, dim=-1, largest=True, ~sorted=True", topk, Trait::NamedTuple);
+}
+
+}  // namespace
+
+void def_reductions() {
+  def_primitive();
+  def_statistics();
+  def_scans();
+}
+
+}  // namespace finegrad::python

@@ -1,0 +1,100 @@
+// The native tensor's type, and the life of its objects.
+#include "native/tensor/native_tensor.h"
+
+#include <structmember.h>
+
+#include <new>
+
+#include "native/tensor/convert.h"
+#include "native/tensor/slots.h"
+
+namespace finegrad::python {
+
+PyTypeObject* native_tensor_type = nullptr;
+
+namespace {
+
+// Dead objects, chained through `next`. The GIL guards them.
+constexpr int kSpareLimit = 4096;
+NativeTensor* spare = nullptr;
+int spare_count = 0;
+
+Member repr_member;
+
+NativeTensor* allocate() {
+  if (NativeTensor* object = spare) {
+    spare = object->next;
+    --spare_count;
+    return object;
+  }
+  void* memory = PyObject_Malloc(sizeof(NativeTensor));
+  if (memory == nullptr) throw std::bad_alloc();
+  return static_cast<NativeTensor*>(memory);
+}
+
+void deallocate(PyObject* object) {
+  NativeTensor* self = as_native(object);
+  if (self->link != nullptr) {
+    *self->link = self->next;
+    if (self->next != nullptr) self->next->link = self->link;
+  }
+  if (self->weak_references != nullptr) PyObject_ClearWeakRefs(object);
+  Py_XDECREF(self->dict);
+  Py_XDECREF(self->real);
+  self->value.~Tensor();
+  Py_DECREF(native_tensor_type);
+  if (spare_count == kSpareLimit) return PyObject_Free(self);
+  self->next = std::exchange(spare, self);
+  ++spare_count;
+}
+
+// PyTorch hashes a tensor by its identity, so a stand-in finds the entries of its original.
+Py_hash_t hash(PyObject* object) {
+  PyObject* real = as_native(object)->real;
+  return static_cast<Py_hash_t>(reinterpret_cast<uintptr_t>(real != nullptr ? real : object));
+}
+
+PyObject* repr(PyObject* self) { return repr_member(self); }
+
+}  // namespace
+
+PyObject* wrap(Tensor value) {
+  NativeTensor* self = allocate();
+  PyObject_Init(&self->ob_base, native_tensor_type);
+  new (&self->value) Tensor(std::move(value));
+  self->real = self->dict = self->weak_references = nullptr;
+  self->next = nullptr;
+  self->link = nullptr;
+  enlist(self);
+  return &self->ob_base;
+}
+
+void create_native_tensor_type(nb::module_& module) {
+  static PyMemberDef offsets[] = {
+      {"__dictoffset__", T_PYSSIZET, offsetof(NativeTensor, dict), READONLY, nullptr},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(NativeTensor, weak_references), READONLY,
+       nullptr},
+      {}};
+  static PyGetSetDef dict[] = {
+      {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr}, {}};
+  repr_member = Member::named("__repr__");
+
+  Slots slots = {slot(Py_tp_dealloc, deallocate),
+                 slot(Py_tp_hash, hash),
+                 slot(Py_tp_repr, repr),
+                 {Py_tp_members, offsets},
+                 {Py_tp_getset, dict}};
+  add_number_slots(slots);
+  add_mapping_slots(slots);
+  slots.push_back({});
+  PyType_Spec spec = {"finegrad._native.Tensor", sizeof(NativeTensor), 0,
+                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots.data()};
+  nb::object type = own(PyType_FromSpec(&spec));
+  module.attr("Tensor") = type;
+  native_tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+  add_members(native_tensor_type);
+  add_bridge_members(native_tensor_type);
+  PyType_Modified(native_tensor_type);
+}
+
+}  // namespace finegrad::python

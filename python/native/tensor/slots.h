@@ -1,0 +1,62 @@
+// The parts from which the native tensor's type is put together.
+#pragma once
+
+#include <vector>
+
+#include "finegrad/trace/tracing.h"
+#include "native/call/call.h"
+
+namespace finegrad::python {
+
+using Slots = std::vector<PyType_Slot>;
+
+template <class F>
+PyType_Slot slot(int id, F* function) {
+  return {id, reinterpret_cast<void*>(function)};
+}
+
+// Arithmetic, comparisons, and conversions to Python's numbers.
+void add_number_slots(Slots& slots);
+// Subscripts, length and iteration.
+void add_mapping_slots(Slots& slots);
+// Gives `type` every method and property of torch.Tensor.
+void add_members(PyTypeObject* type);
+
+// Needs the table of ops.
+void create_native_tensor_type(nb::module_& module);
+
+// An attribute of torch.Tensor, and its native op if it has one.
+struct Member {
+  PyObject* function = nullptr;
+  const NativeOp* op = nullptr;
+
+  static Member named(const char* name);
+
+  template <class... Objects>
+  PyObject* operator()(Objects... objects) const noexcept {
+    PyObject* const values[] = {objects...};
+    return dispatch(op, function, {values, sizeof...(objects), nullptr});
+  }
+};
+
+// The tensor in a native object whose call is still running; null for anything else.
+inline const Tensor* live(PyObject* object) {
+  if (!is_native(object)) return nullptr;
+  const Tensor& value = as_native(object)->value;
+  return value.defined() ? &value : nullptr;
+}
+
+// Runs a slot's short way to its result. Null if that gives none or throws: the slot then takes the
+// long way, through `dispatch`, which deals with every other case and reports the errors.
+template <class F>
+[[gnu::always_inline]] inline PyObject* attempt(const F& shortcut) noexcept {
+  try {
+    if (is_tracing()) [[unlikely]]
+      mark_site();
+    return shortcut();
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+}  // namespace finegrad::python
