@@ -1,0 +1,138 @@
+#include "finegrad/autograd/grad.h"
+
+#include <numeric>
+
+#include "finegrad/autograd/sweep.h"
+#include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/views.h"
+#include "finegrad/tensor/error.h"
+
+namespace finegrad {
+namespace {
+
+constexpr Rule kLeaf{"leaf", nullptr};
+
+}  // namespace
+
+std::vector<Tensor> grad(std::span<const Tensor> outputs, std::span<const Tensor> inputs,
+                         std::span<const Tensor> seeds, GradOptions options) {
+  std::vector<Edge> asked;
+  for (const Tensor& input : inputs) {
+    if (!input.requires_grad()) fail("grad: input ", asked.size(), " does not require a gradient");
+    asked.push_back(input.edge());
+  }
+  return Sweep(outputs, asked, options).run(seeds);
+}
+
+std::vector<Tensor> leaf_gradients(std::span<const Tensor> outputs,
+                                   std::span<const Ref<Node>> leaves, std::span<const Tensor> seeds,
+                                   GradOptions options) {
+  std::vector<Edge> asked;
+  asked.reserve(leaves.size());
+  for (const Ref<Node>& leaf : leaves) asked.push_back({leaf, leaf->layout});
+  return Sweep(outputs, asked, options).run(seeds);
+}
+
+void backward(std::span<const Tensor> outputs, std::span<const Tensor> seeds, GradOptions options) {
+  refuse_replay("it calls backward, which adds to the gradients that leaves keep");
+  Sweep(outputs, std::nullopt, options).run(seeds);
+}
+
+Tensor make_leaf(const Tensor& x, std::shared_ptr<Leaf> leaf) {
+  if (!is_floating(x.dtype())) {
+    fail("only floating-point tensors can require a gradient, not ", name_of(x.dtype()));
+  }
+  if (x.layout()->may_overlap() || x.layout()->shift.amount) {
+    return make_leaf(clone(detach(x)), std::move(leaf));
+  }
+  Ref<Node> node = Node::make(kLeaf, 0, 0);
+  node->dtype = x.dtype();
+  node->size = x.layout()->extent;
+  node->layout = x.layout();
+  node->code = leaf->has_history ? 0 : 1;
+  node->extend().payload = std::move(leaf);
+  return {Root::make(Ref(&x.storage()), std::move(node), -x.offset()), x.layout(), x.offset()};
+}
+
+Leaf* as_leaf(const Node* node) {
+  return node != nullptr && node->is_leaf() ? static_cast<Leaf*>(node->payload()) : nullptr;
+}
+
+std::vector<Component> components(std::span<const Tensor> outputs) {
+  const History history(outputs);
+  const std::vector<Node*>& nodes = history.nodes();
+  std::vector<int32_t> parent(nodes.size());
+  std::iota(parent.begin(), parent.end(), 0);
+  const auto top = [&](int32_t at) {
+    while (parent[at] != at) at = parent[at] = parent[parent[at]];
+    return at;
+  };
+  std::vector<std::pair<int32_t, int32_t>> uses;  // (user, leaf)
+  for (Node* node : nodes) {
+    const int32_t user = history.find(node);
+    for (const Edge& edge : node->edges()) {
+      if (!edge.node) continue;
+      const int32_t operand = history.find(edge.node.get());
+      if (!edge.node->is_leaf()) {
+        parent[top(user)] = top(operand);
+      } else if (outputs.size() > 1) {
+        uses.emplace_back(user, operand);
+      }
+    }
+    // One output has every leaf behind it.
+    if (node->is_leaf()) uses.emplace_back(outputs.size() > 1 ? user : std::ssize(nodes) - 1, user);
+  }
+
+  std::vector<Component> parts;
+  std::vector<int32_t> part_of(nodes.size(), -1);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].defined() || !outputs[i].requires_grad()) continue;
+    int32_t& part = part_of[top(history.find(outputs[i].root().node.get()))];
+    if (part < 0) {
+      part = static_cast<int32_t>(parts.size());
+      parts.emplace_back();
+    }
+    parts[part].outputs.push_back(i);
+  }
+  for (auto& use : uses) use.first = part_of[top(use.first)];
+  std::ranges::sort(uses);
+  uses.erase(std::unique(uses.begin(), uses.end()), uses.end());
+  for (const auto& [part, leaf] : uses) {
+    if (part >= 0) parts[part].leaves.emplace_back(nodes[leaf]);
+  }
+  return parts;
+}
+
+std::function<void()> add_hook(const Tensor& x, Hook hook) {
+  if (!x.requires_grad()) fail("a hook needs a tensor that requires a gradient");
+  refuse_replay("it registers a hook on a tensor");
+  std::shared_ptr<Hooks>& hooks = x.root().node->extend().hooks;
+  if (!hooks) hooks = std::make_shared<Hooks>();
+  Edge edge = x.edge();
+  edge.node = {};
+  const auto entry = hooks->emplace(hooks->end(), std::move(edge), std::move(hook));
+  return [list = std::make_shared<std::weak_ptr<Hooks>>(hooks), entry] {
+    if (const auto alive = std::exchange(*list, {}).lock()) alive->erase(entry);
+  };
+}
+
+Tensor& Tensor::set_requires_grad(bool wanted) & {
+  if (wanted == requires_grad()) return *this;
+  if (!wanted && !root_->node->is_leaf()) {
+    fail("requires_grad can be turned off only on a leaf; detach this tensor instead");
+  }
+  return *this = wanted ? make_leaf(*this) : detach(*this);
+}
+
+void Tensor::backward() const { finegrad::backward({this, 1}); }
+
+Tensor Tensor::grad() const {
+  const Leaf* leaf = as_leaf(root_->node.get());
+  return leaf != nullptr && lineage_ == 0 ? leaf->grad : Tensor();
+}
+
+void Tensor::clear_grad() const {
+  if (Leaf* leaf = as_leaf(root_->node.get())) leaf->grad = Tensor();
+}
+
+}  // namespace finegrad

@@ -1,0 +1,189 @@
+#include "finegrad/ops/elementwise.h"
+
+#include "finegrad/kernels/rows.h"
+#include "finegrad/ops/backward.h"
+#include "finegrad/ops/create.h"
+#include "finegrad/ops/elementwise_backward.h"
+#include "finegrad/tensor/error.h"
+
+namespace finegrad {
+namespace {
+
+// The dtype in which `op` computes on operands that meet in `dtype`.
+DType compute_type(Op op, DType dtype) {
+  const Domain domain = info(op).domain;
+  if (is_floating(dtype) && domain != Domain::Bits) return dtype;
+  if (domain == Domain::Real) return modes.default_float;
+  if (is_floating(dtype) || (domain == Domain::Number && dtype == DType::Bool)) {
+    fail(info(op).name, ": not defined for ", name_of(dtype), " tensors");
+  }
+  return dtype;
+}
+
+// The result follows, as PyTorch's does, the order in memory of the first operand of its shape.
+Layout result_layout(std::string_view op, std::span<const Tensor* const> operands) {
+  Dims shape = operands[0]->shape();
+  for (const Tensor* x : operands.subspan(1)) shape = broadcast_shapes(op, shape, x->shape());
+  for (const Tensor* x : operands) {
+    if (x->shape() == shape && !x->layout()->may_overlap()) return Layout::dense_like(x->layout());
+  }
+  return Layout::contiguous(shape);
+}
+
+Tensor map_strided(Op op, DType dtype, std::initializer_list<const Tensor*> operands) {
+  Tensor result = allocate(result_layout(info(op).name, operands), dtype);
+  View views[3];
+  std::ranges::transform(operands, views, &Tensor::view);
+  run_map(op, result.view(), {views, operands.size()});
+  return result;
+}
+
+DType output_type(Op op, DType dtype) {
+  return info(op).domain == Domain::Test ? DType::Bool : dtype;
+}
+
+bool is_short_row(const LayoutData& layout) {
+  return layout.plain && layout.numel <= kSingleThreaded;
+}
+
+// Both operands have the dtype in which `op` computes.
+Tensor binary(Op op, const Tensor& x, const Tensor& y) {
+  const LayoutData& left = *x.layout();
+  const LayoutData& right = *y.layout();
+  const Tensor* model = nullptr;
+  unsigned uniform = 0;
+  if (&left == &right) {
+    model = &x;
+  } else if (right.numel == 1 && right.rank() <= left.rank()) {
+    model = &x;
+    uniform = 2;
+  } else if (left.numel == 1 && left.rank() <= right.rank()) {
+    model = &y;
+    uniform = 1;
+  }
+  const DType dtype = x.dtype();
+  const bool one_row = model != nullptr && is_short_row(*model->layout()) && recorder == nullptr;
+  Tensor result = one_row ? allocate(model->layout(), output_type(op, dtype))
+                          : map_strided(op, output_type(op, dtype), {&x, &y});
+  if (one_row) {
+    kernels::active.map[static_cast<int>(op)][static_cast<int>(dtype)](
+        result.storage().data, x.view().data(), y.view().data(), nullptr, result.numel(), uniform);
+  }
+  if (records(x, y)) record_elementwise(op, result, x, &y);
+  return result;
+}
+
+Tensor unary(Op op, const Tensor& x) {
+  Tensor result = allocate(x.layout()->plain ? x.layout() : Layout::dense_like(x.layout()),
+                           output_type(op, x.dtype()));
+  const View operand = x.view();
+  run_map(op, result.view(), {&operand, 1});
+  if (records(x)) record_elementwise(op, result, x, nullptr);
+  return result;
+}
+
+// The exponents that PyTorch computes without `pow`; undefined for the others.
+Tensor simple_power(const Tensor& x, double exponent) {
+  if (exponent == 2) return unary(Op::Square, x);
+  if (exponent == 3) return binary(Op::Mul, unary(Op::Square, x), x);
+  if (exponent == 0.5) return unary(Op::Sqrt, x);
+  if (exponent == -0.5) return unary(Op::Rsqrt, x);
+  if (exponent == -1) return unary(Op::Reciprocal, x);
+  return {};
+}
+
+Tensor copy_as(const Tensor& x, const Layout& layout, DType dtype) {
+  Tensor result = allocate(layout, dtype);
+  run_copy(result.view(), x.view());
+  if (is_floating(dtype) && records(x)) result.root().node = relay_node(layout, dtype, x.edge());
+  return result;
+}
+
+void where_backward(Backward& b) {
+  const Tensor condition = b.saved(0);
+  if (b.wants(0)) b.add(0, where(condition, b.grad(), 0));
+  if (b.wants(1)) b.add(1, where(condition, 0, b.grad()));
+}
+constexpr Rule kWhere{"where", where_backward};
+
+}  // namespace
+
+DType result_type(const Tensor& x, const Tensor& y) {
+  if ((x.rank() == 0) == (y.rank() == 0)) return std::max(x.dtype(), y.dtype());
+  const DType number = (x.rank() == 0 ? x : y).dtype();
+  const DType array = (x.rank() == 0 ? y : x).dtype();
+  return category(number) > category(array) ? number : array;
+}
+
+DType result_type(const Tensor& x, Scalar y) {
+  if (category(y.dtype()) <= category(x.dtype())) return x.dtype();
+  return is_floating(y.dtype()) ? modes.default_float : DType::Int64;
+}
+
+Tensor apply(Op op, const Tensor& x) {
+  FINEGRAD_NOTE_CALLER();
+  const DType dtype = compute_type(op, x.dtype());
+  return dtype == x.dtype() ? unary(op, x) : unary(op, to(x, dtype));
+}
+
+Tensor apply(Op op, const Tensor& x, const Tensor& y) {
+  FINEGRAD_NOTE_CALLER();
+  const DType dtype = compute_type(op, x.dtype() == y.dtype() ? x.dtype() : result_type(x, y));
+  if (x.dtype() == dtype && y.dtype() == dtype) return binary(op, x, y);
+  return binary(op, to(x, dtype), to(y, dtype));
+}
+
+Tensor apply(Op op, const Tensor& x, Scalar y) {
+  FINEGRAD_NOTE_CALLER();
+  const DType dtype = compute_type(op, result_type(x, y));
+  if (op == Op::Pow && is_floating(dtype)) {
+    if (Tensor power = simple_power(to(x, dtype), y.as<double>()); power.defined()) return power;
+  }
+  if (x.dtype() == dtype) return binary(op, x, constant(y, dtype));
+  return binary(op, to(x, dtype), constant(y, dtype));
+}
+
+Tensor apply(Op op, Scalar x, const Tensor& y) {
+  FINEGRAD_NOTE_CALLER();
+  const DType dtype = compute_type(op, result_type(y, x));
+  if (y.dtype() == dtype) return binary(op, constant(x, dtype), y);
+  return binary(op, constant(x, dtype), to(y, dtype));
+}
+
+Tensor to(const Tensor& x, DType dtype) {
+  return x.dtype() == dtype ? x : copy_as(x, Layout::dense_like(x.layout()), dtype);
+}
+
+Tensor clone(const Tensor& x) { return copy_as(x, Layout::dense_like(x.layout()), x.dtype()); }
+
+Tensor contiguous(const Tensor& x) {
+  return x.layout()->contiguous ? x : copy_as(x, Layout::contiguous(x.shape()), x.dtype());
+}
+
+Tensor where(const Tensor& condition, const Tensor& x, const Tensor& y) {
+  FINEGRAD_NOTE_CALLER();
+  if (condition.dtype() != DType::Bool) {
+    fail("where: expected a bool condition, got ", name_of(condition.dtype()));
+  }
+  const DType dtype = result_type(x, y);
+  const Tensor taken = to(x, dtype);
+  const Tensor other = to(y, dtype);
+  Tensor result = map_strided(Op::Where, dtype, {&condition, &taken, &other});
+  if (records(taken, other)) {
+    Node& node = attach(result, kWhere, 2, 1);
+    node.edges()[0] = taken.edge();
+    node.edges()[1] = other.edge();
+    save(node.saved()[0], condition);
+  }
+  return result;
+}
+
+Tensor where(const Tensor& condition, const Tensor& x, Scalar y) {
+  return where(condition, x, constant(y, result_type(x, y)));
+}
+
+Tensor where(const Tensor& condition, Scalar x, const Tensor& y) {
+  return where(condition, constant(x, result_type(y, x)), y);
+}
+
+}  // namespace finegrad

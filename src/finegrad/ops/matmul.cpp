@@ -1,0 +1,172 @@
+#include "finegrad/ops/matmul.h"
+
+#include "finegrad/ops/backward.h"
+#include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/views.h"
+#include "finegrad/tensor/error.h"
+
+namespace finegrad {
+namespace {
+
+// Which of a matrix's two dimensions a tensor has: a vector lacks one, and a dot product both.
+struct Has {
+  bool rows, columns;
+};
+
+// How a product reads its operands and its result.
+struct Form {
+  explicit Form(uint8_t code) : a{(code & 1) != 0, true}, b{true, (code & 2) != 0} {}
+  Has a, b;
+  Has result() const { return {a.rows, b.columns}; }
+};
+
+// Matrices along the leading dimensions of a view.
+struct Stack {
+  Stack(const View& view, Has has) : layout(view.layout) {
+    int dim = layout->rank();
+    first = {view.storage, &layout->shift, view.offset, 1, 1, 0, 0};
+    if (has.columns) {
+      first.columns = layout->sizes[--dim];
+      first.column_stride = layout->strides[dim];
+    }
+    if (has.rows) {
+      first.rows = layout->sizes[--dim];
+      first.row_stride = layout->strides[dim];
+    }
+    depth = dim;
+  }
+
+  Stack transposed() const {
+    Stack other = *this;
+    other.first = first.transposed();
+    return other;
+  }
+  Stack at(int dim, int64_t index) const {
+    Stack other = *this;
+    other.first.offset += index * layout->strides[dim];
+    return other;
+  }
+
+  const LayoutData* layout;
+  MatrixView first;
+  int depth;
+};
+
+void multiply(Write write, const Stack& out, const Stack& a, const Stack& b, int dim = 0) {
+  if (dim == out.depth) return run_product(write, out.first, a.first, b.first);
+  for (int64_t i = 0; i < out.layout->sizes[dim]; ++i) {
+    std::optional<Recorder::Within> one_site_for_all;
+    if (recorder != nullptr && dim + 1 == out.depth) one_site_for_all.emplace(recorder->site());
+    multiply(write, out.at(dim, i), a.at(dim, i), b.at(dim, i), dim + 1);
+  }
+}
+
+Tensor as_matrix(const Tensor& x, Has has) {
+  const Tensor with_columns = has.columns ? x : unsqueeze(x, -1);
+  return has.rows ? with_columns : unsqueeze(with_columns, -2);
+}
+
+// The other factor is saved in the slot of the operand whose gradient reads it.
+void add_by_ops(Backward& b, const Form& form, size_t operand) {
+  const Tensor grad = as_matrix(b.grad(), form.result());
+  const Tensor other = b.saved_operand(operand, 1 - operand);
+  const Tensor turned = transpose(as_matrix(other, operand == 0 ? form.b : form.a), -1, -2);
+  const Tensor gradient = operand == 0 ? matmul(grad, turned) : matmul(turned, grad);
+  b.add(operand, reshape(gradient, b.edge(operand).layout->sizes));
+}
+
+void add_by_products(Backward& b, const Form& form, size_t operand) {
+  const Edge& edge = b.edge(operand);
+  const int32_t slot = b.target_slot(operand);
+  const Stack grad({b.buffer()->storage.get(), b.node.layout.get(), 0}, form.result());
+  const Stack other = Stack(b.node.saved()[operand].view(), operand == 0 ? form.b : form.a).transposed();
+  const Stack& left = operand == 0 ? grad : other;
+  const Stack& right = operand == 0 ? other : grad;
+  Stack out({nullptr, edge.layout.get(), edge.offset}, operand == 0 ? form.a : form.b);
+  if (!b.sweep.recorded && out.depth == 0 && ProductQueue::suits(left.first, right.first)) {
+    return b.sweep.products.push(b.sweep, slot, *edge.node, out.first, left.first, right.first);
+  }
+  const bool first = !b.sweep.buffers[slot] && edge.layout->covers(edge.node->size);
+  if (first) b.sweep.buffers[slot] = Root::make(new_storage(b.node.dtype, edge.node->size));
+  out.first.storage = b.sweep.writable(slot, *edge.node).storage.get();
+  multiply(first ? Write::Store : Write::Sum, out, left, right);
+}
+
+void product_backward(Backward& b) {
+  const Form form(b.node.code);
+  for (size_t operand = 0; operand < 2; ++operand) {
+    if (!b.wants(operand)) continue;
+    if (b.sweep.create_graph || b.edge(operand).layout->may_overlap()) {
+      add_by_ops(b, form, operand);
+    } else {
+      add_by_products(b, form, operand);
+    }
+  }
+}
+constexpr Rule kProduct{"matmul", product_backward};
+
+// Vectors, matrices, or stacks of the same leading shape.
+Tensor product(const Tensor& a, const Tensor& b) {
+  const auto code = static_cast<uint8_t>((a.rank() > 1 ? 1 : 0) | (b.rank() > 1 ? 2 : 0));
+  const Form form(code);
+  Dims shape = a.shape();
+  shape.erase(a.rank() - 1);
+  if (form.b.columns) shape.push_back(b.shape().back());
+  Tensor result = allocate(Layout::contiguous(shape), a.dtype());
+  multiply(Write::Store, {result.view(), form.result()}, {a.view(), form.a}, {b.view(), form.b});
+  if (records(a, b)) {
+    Node& node = attach(result, kProduct, 2, 2);
+    node.code = code;
+    node.edges()[0] = a.edge();
+    node.edges()[1] = b.edge();
+    if (a.requires_grad()) save(node.saved()[0], b);
+    if (b.requires_grad()) save(node.saved()[1], a);
+  }
+  return result;
+}
+
+Dims leading(const Tensor& x, int trailing) {
+  return std::span(x.shape().begin(), static_cast<size_t>(std::max(x.rank() - trailing, 0)));
+}
+
+Tensor stretch(const Tensor& x, Dims batch) {
+  batch.push_back(-1);
+  batch.push_back(-1);
+  return expand(x, batch);
+}
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  FINEGRAD_NOTE_CALLER();
+  if (a.rank() == 0 || b.rank() == 0 || a.shape().back() != b.shape()[std::max(b.rank() - 2, 0)]) {
+    fail("matmul: shapes ", a.shape(), " and ", b.shape(), " cannot be multiplied");
+  }
+  if (a.dtype() != b.dtype() || a.dtype() == DType::Bool) {
+    fail("matmul: expected numbers of one dtype, got ", name_of(a.dtype()), " and ",
+         name_of(b.dtype()));
+  }
+  if (a.rank() <= 2 && b.rank() <= 2) return product(a, b);
+  if (b.rank() <= 2) {
+    Dims shape = leading(a, 1);
+    const Tensor rows = reshape(a, {Layout::contiguous(shape)->numel, a.shape().back()});
+    if (b.rank() == 2) shape.push_back(b.shape().back());
+    return relabel(product(rows, b), Layout::contiguous(shape));
+  }
+  const Dims batch = broadcast_shapes("matmul", leading(a, 2), leading(b, 2));
+  const Tensor result = product(stretch(a.rank() == 1 ? unsqueeze(a, 0) : a, batch), stretch(b, batch));
+  return a.rank() == 1 ? relabel(result, result.layout().without(batch.size())) : result;
+}
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (weight.rank() > 2) fail("linear: expected a weight matrix, got shape ", weight.shape());
+  Tensor result = matmul(x, transpose(weight, 0, -1));
+  if (!bias.defined()) return result;
+  if (bias.dtype() != result.dtype() || !broadcasts_to(bias.shape(), result.shape())) {
+    fail("linear: a ", name_of(bias.dtype()), " bias of shape ", bias.shape(), " does not fit a ",
+         name_of(result.dtype()), " result of shape ", result.shape());
+  }
+  return result + bias;
+}
+
+}  // namespace finegrad

@@ -1,0 +1,72 @@
+#include "finegrad/tape/node.h"
+
+#include <atomic>
+
+#include "finegrad/tape/modes.h"
+#include "finegrad/tensor/pool.h"
+#include "finegrad/trace/recorder.h"
+
+namespace finegrad {
+
+constinit thread_local Modes modes = {};
+
+namespace {
+
+constinit std::atomic<uint64_t> clock = 0;
+
+size_t node_bytes(size_t edges, size_t saved) {
+  return sizeof(Node) + edges * sizeof(Edge) + saved * sizeof(Saved);
+}
+
+}  // namespace
+
+uint64_t Node::now() { return clock.fetch_add(1, std::memory_order_relaxed); }
+
+Ref<Node> Node::make(const Rule& rule, size_t edges, size_t saved) {
+  auto* node = new (pool::allocate(node_bytes(edges, saved))) Node;
+  node->edge_count = static_cast<uint32_t>(edges);
+  node->saved_count = static_cast<uint32_t>(saved);
+  node->rule = &rule;
+  node->order = now();
+  if (recorder != nullptr) node->site = recorder->site();
+  for (Edge& edge : node->edges()) new (&edge) Edge;
+  for (Saved& slot : node->saved()) new (&slot) Saved;
+  return Ref(node);
+}
+
+// A dead node has no use for its rule, so that field links those that wait to be freed.
+void Node::destroy(Node* node) noexcept {
+  node->rule = nullptr;
+  while (node != nullptr) {
+    auto* waiting = reinterpret_cast<Node*>(const_cast<Rule*>(node->rule));
+    for (Edge& edge : node->edges()) {
+      Node* operand = edge.node.release();
+      if (operand != nullptr && --operand->refs == 0) {
+        operand->rule = reinterpret_cast<const Rule*>(std::exchange(waiting, operand));
+      }
+      edge.~Edge();
+    }
+    for (Saved& slot : node->saved()) slot.~Saved();
+    const size_t bytes = node_bytes(node->edge_count, node->saved_count);
+    node->~Node();
+    pool::release(node, bytes);
+    node = waiting;
+  }
+}
+
+NodeExtras& Node::extend() {
+  if (!extras) extras = std::make_unique<NodeExtras>();
+  return *extras;
+}
+
+Ref<Root> Root::make(Ref<Storage> storage, Ref<Node> node, int64_t origin) {
+  return Ref(new (pool::allocate(sizeof(Root)))
+                 Root{.storage = std::move(storage), .node = std::move(node), .origin = origin});
+}
+
+void Root::destroy(Root* root) noexcept {
+  root->~Root();
+  pool::release(root, sizeof(Root));
+}
+
+}  // namespace finegrad
