@@ -6,7 +6,7 @@
 
 #include <memory>
 #include <span>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "finegrad/tape/tensor.h"
@@ -36,8 +36,12 @@ class Call {
   nb::object run(nb::handle function, const Arguments& arguments);
 
   // Returns `result` with torch tensors for native ones, and does the same for native tensors that
-  // the body left elsewhere. Tensors that were written get their new history.
+  // the body left elsewhere. Containers are changed in place. Tensors that were written get their
+  // new history.
   nb::object finish(nb::object result);
+
+  // The native objects that are still alive, other than those that `import` gave.
+  std::vector<NativeTensor*> live() const;
 
   // Op name to count, of the ops that PyTorch ran.
   nb::dict fallbacks() const;
@@ -55,7 +59,8 @@ const Tensor* tensor_of(PyObject* object);
 // Whether it is a native object or a torch.Tensor.
 bool is_tensor(PyObject* object);
 
-// Runs `function` in PyTorch as one node of the tape, with its aliasing and its writes in place.
+// Runs `function` in PyTorch as one node of the tape, with its aliasing and its writes in place. It
+// may end the `value` of every native object, so no pointer from `tensor_of` survives it.
 nb::object fall_back(PyObject* function, const Arguments& arguments);
 
 // Lists a new native object with the current call.
@@ -64,9 +69,13 @@ void enlist(NativeTensor* object);
 // While tracing, tells the trace where in Python the next ops come from.
 void mark_site();
 
-// The native tensor's methods and properties that concern autograd or the bridge: backward, grad,
-// grad_fn, is_leaf, register_hook, retain_grad, requires_grad_, data, numpy, __torch_function__,
-// and the like. Adds them to `type`.
+// The "file:line" of a site, by its low 32 bits. Empty if it is not known.
+std::string describe_site(uint64_t site);
+
+// The original of an object that stands in for one of PyTorch's while a body runs; else `object`.
+PyObject* unswapped(PyObject* object) noexcept;
+
+// Gives the native tensor's type its `__torch_function__`.
 void add_bridge_members(PyTypeObject* type);
 
 void bind_call(nb::module_& module);

@@ -1,0 +1,306 @@
+"""What a call needs of PyTorch, private names included. The native module reads it by name."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._functorch.apis
+import torch._functorch.eager_transforms
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.autograd import Function, Variable
+from torch.nn import Module, Parameter
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["Module", "Parameter", "Tensor", "Variable"]
+
+# PyTorch declares no types for most of what is under these.
+_torch: Any = torch
+_C: Any = torch._C
+_Tensor: Any = Tensor
+
+FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+exchange_api = _Tensor.__dlpack_c_exchange_api__
+tensor = torch.tensor
+is_grad_enabled = torch.is_grad_enabled
+get_default_dtype = torch.get_default_dtype
+set_grad_enabled = _C._set_grad_enabled
+increment_version = _C._increment_version
+DisableTorchFunction = _C.DisableTorchFunction
+push_mode = _C._push_on_torch_function_stack
+pop_mode = _C._pop_torch_function_stack
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+# True in a backward pass that was given no inputs to stop at.
+runs_every_node = Variable._execution_engine.is_checkpoint_valid  # type: ignore[attr-defined]
+
+
+def empty(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+
+
+def plain_gradient(gradient: Tensor) -> Tensor:
+    return gradient.to_dense().resolve_neg().as_subclass(Tensor).to(torch.float64, copy=True)
+
+
+# The doors. Each list holds the (owner, name) of entries that one native handler replaces.
+
+_module = _torch.nn.modules.module
+_transforms = _torch._functorch.eager_transforms
+_function = _torch.autograd.function
+
+ISINSTANCE = [(builtins, "isinstance")]
+MODULE_CALL = [(Module, "__call__")]
+FUNCTION_APPLY = [(Function, "apply")]
+BOUND_FUNCTION_APPLY = [(_function._SingleLevelFunction, "apply")]
+WRAPPER_CHECKS = [(_torch._functorch.utils, "unwrap_dead_wrappers")]
+TORCH_FUNCTION_HANDLERS = [
+    (owner, "handle_torch_function")
+    for owner in (torch.nn.functional, torch.functional, _torch._tensor, torch.autograd)
+]
+MODE_CHANGES = [
+    (_C, "_set_default_dtype"),
+    (_C, "_set_default_tensor_type"),
+    (_C, "_enter_dual_level"),
+    (torch, "set_autocast_enabled"),
+    (torch, "set_anomaly_enabled"),
+    *(
+        (context, name)
+        for context in (
+            torch.inference_mode,
+            torch.autograd.forward_ad.dual_level,
+            torch.autograd.graph.saved_tensors_hooks,
+            TorchFunctionMode,
+            TorchDispatchMode,
+            DeviceContext,
+        )
+        for name in ("__enter__", "__exit__")
+    ),
+]
+PYTORCH_ONLY = [
+    (Parameter, "__new__"),
+    (_torch._functorch.apis, "vmap_impl"),
+    (_transforms, "grad_and_value_impl"),
+    (_transforms, "_vjp_with_argnums"),
+    (_transforms, "_jvp_with_argnums"),
+    (torch.utils.checkpoint, "_make_saved_tensor"),
+]
+
+TENSOR_METHODS = list(vars(_C.TensorBase).values())
+LEGACY_DTYPES = {
+    kind: kind.dtype
+    for kind in (
+        _torch.BoolTensor,
+        _torch.IntTensor,
+        _torch.LongTensor,
+        _torch.FloatTensor,
+        _torch.DoubleTensor,
+    )
+}
+# What `isinstance` sees in place of a native tensor, in the order of finegrad's dtypes.
+STAND_INS = tuple(empty((0,), (1,), dtype) for dtype in LEGACY_DTYPES.values())
+GLOBAL_MODULE_HOOKS = (
+    _module._global_backward_hooks,
+    _module._global_backward_pre_hooks,
+    _module._global_forward_hooks,
+    _module._global_forward_pre_hooks,
+)
+MEMBERS = {
+    "grad": _Tensor.grad.__get__,
+    "grad=": _Tensor.grad.__set__,
+    "grad_fn": _Tensor.grad_fn.__get__,
+    "is_leaf": _Tensor.is_leaf.__get__,
+    "data": _Tensor.data.__get__,
+    "requires_grad_": Tensor.requires_grad_,
+    "requires_grad=": _Tensor.requires_grad.__set__,
+    "register_hook": Tensor.register_hook,
+    "retain_grad": Tensor.retain_grad,
+    "retains_grad": _Tensor.retains_grad.__get__,
+    "backward": Tensor.backward,
+    "autograd.backward": torch.autograd.backward,
+    "autograd.grad": torch.autograd.grad,
+}
+
+
+class _Mode(TorchFunctionMode):
+    """Leads the ops of a body to finegrad, whichever tensors they are given."""
+
+
+def make_mode(handler: Callable[..., Any]) -> TorchFunctionMode:
+    _Mode.__torch_function__ = handler  # type: ignore[method-assign]
+    return _Mode()
+
+
+def needs_pytorch() -> bool:
+    """Whether a body has entered a mode that finegrad's ops know nothing of."""
+    modes = _torch.overrides._get_current_function_mode_stack()
+    return bool(
+        any(type(mode) is not _Mode for mode in modes)
+        or _C._len_torch_dispatch_stack()
+        or _C._autograd._top_saved_tensors_default_hooks(True)
+        or torch.is_autocast_enabled("cpu")
+        or torch.is_inference_mode_enabled()
+        or torch.is_anomaly_enabled()
+        or _torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+# Custom functions.
+
+DEFAULT_SETUP = Function.setup_context
+DEFAULT_BACKWARD = Function.backward
+ONCE_DIFFERENTIABLE = _function.once_differentiable(empty).__code__
+# These work on PyTorch's graph itself.
+PYTORCH_ONLY_FUNCTIONS = (
+    torch.utils.checkpoint.CheckpointFunction,
+    _torch.nn.modules._functions.BackwardHookFunction,
+)
+_apply = vars(_C._FunctionBase)["apply"]
+
+
+class Context(torch.autograd.function.FunctionCtx):
+    """The `ctx` of a custom function that runs on native tensors."""
+
+    materialize_grads = True
+    saved_tensors: tuple[Any, ...] = ()
+
+    @property
+    def saved_variables(self) -> tuple[Any, ...]:
+        return self.saved_tensors
+
+
+def record_function(call: Sequence[Any], attributes: dict[str, Any], result: Any) -> Any:
+    """Give `result` the node of a custom function whose forward has already run."""
+    function, *args = call
+    pending = [(attributes, result)]
+
+    def forward(ctx: Any, *_args: Any) -> Any:
+        attributes, result = pending.pop()
+        for name, value in attributes.items():
+            if name != "needs_input_grad":
+                setattr(ctx, name, value)
+        return result
+
+    members = {"forward": staticmethod(forward), "setup_context": staticmethod(DEFAULT_SETUP)}
+    return _apply(type(function.__name__, (function,), members), *args)
+
+
+# Hooks on native tensors.
+
+
+class HookHandle:
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self.remove = remove
+
+    def __enter__(self) -> HookHandle:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.remove()
+
+
+class RetainedGradient:
+    """The `.grad` of a computed native tensor, and then of the torch tensor that replaces it."""
+
+    grad: Tensor | None = None
+    owner: weakref.ref[Tensor] | None = None
+
+    def add(self, gradient: Tensor) -> None:
+        self.grad = gradient if self.grad is None else self.grad + gradient
+        if self.owner is not None and (owner := self.owner()) is not None:
+            owner.grad = self.grad
+
+
+def move_attributes(attributes: dict[str, Any], real: Tensor) -> None:
+    """Give `real` what was set on the native tensor that it replaces."""
+    if retained := attributes.pop("_finegrad_retained", None):
+        retained.owner = weakref.ref(real)
+        real.grad = retained.grad
+    vars(real).update(attributes)
+
+
+# The node that joins a tape to PyTorch's graph.
+
+# The input of a node whose leaves have all died, so that its outputs still require a gradient.
+ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+
+
+class Finegrad(Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Any, *_inputs: Tensor) -> Any:
+        ctx.materialize_grads = False
+        ctx.graph = graph
+        return graph.forward()
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> Any:
+        return ctx.graph.backward(ctx, seeds, False) or _unusual_backward(ctx, seeds, False)
+
+
+attach = _apply.__get__(None, Finegrad)
+
+
+def _unusual_backward(ctx: Any, seeds: Sequence[Any], again: bool) -> Any:
+    """For seeds that finegrad cannot hold: batched, sparse, negated, or of a subclass."""
+    batched = next((seed for seed in seeds if seed is not None and _is_batched(seed)), None)
+    if batched is None:
+        plain = tuple(s if s is None else plain_gradient(s).to(s.dtype) for s in seeds)
+        return ctx.graph.backward(ctx, plain, again)
+    split, join = _batch_converters(batched)
+    rows = len(split(batched))
+    columns = [split(s) if s is not None and _is_batched(s) else [s] * rows for s in seeds]
+    results = []
+    with _torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+        for row, values in enumerate(zip(*columns, strict=True)):
+            more = again or row + 1 < rows
+            found = ctx.graph.backward(ctx, values, more) or _unusual_backward(ctx, values, more)
+            results.append(found)
+    return tuple(None if g[0] is None else join(torch.stack(g)) for g in zip(*results, strict=True))
+
+
+def _is_batched(seed: Tensor) -> bool:
+    return bool(_C._functorch.is_legacy_batchedtensor(seed) or _C._functorch.is_batchedtensor(seed))
+
+
+def _batch_converters(model: Tensor) -> tuple[Callable[[Tensor], Any], Callable[[Tensor], Any]]:
+    """Functions that move the batch dimension of tensors like `model` to the front, and back."""
+    functorch = _C._functorch
+    if functorch.is_batchedtensor(model):
+        level = functorch.maybe_get_level(model)
+        return (
+            lambda t: functorch.get_unwrapped(t).unbind(functorch.maybe_get_bdim(t)),
+            lambda t: functorch._add_batch_dim(t, 0, level),
+        )
+    _C._vmapmode_increment_nesting()
+    level = _C._vmapmode_decrement_nesting()
+    return (
+        lambda t: _torch._remove_batch_dim(t, level, 0, 0).unbind(),
+        lambda t: _torch._add_batch_dim(t, 0, level),
+    )
+
+
+def will_use(node: Any, position: int) -> bool:
+    """Whether the running backward pass wants the gradient of one input of `node`."""
+    try:
+        return bool(_C._will_engine_execute_node(node.next_functions[position][0]))
+    except RuntimeError:  # raised for a leaf that `autograd.grad` was asked about
+        return True
+
+
+def graph_behind(real: Any) -> tuple[Any, int] | None:
+    """The part of a tape that gave `real`, and which of its outputs that is."""
+    node = real.grad_fn if isinstance(real, Tensor) else None
+    if not isinstance(node, _torch.autograd.function.BackwardCFunction):
+        return None
+    return (node.graph, real.output_nr) if node._forward_cls is Finegrad else None
+
+
+def sibling_edge(real: Tensor, position: int) -> Any:
+    return _torch.autograd.graph.GradientEdge(real.grad_fn, position, real)

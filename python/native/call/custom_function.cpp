@@ -1,0 +1,347 @@
+#include "native/call/custom_function.h"
+
+#include "finegrad/autograd/function.h"
+#include "finegrad/ops/create.h"
+#include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/views.h"
+#include "finegrad/ops/write.h"
+#include "native/call/fallback.h"
+#include "native/call/state.h"
+
+namespace finegrad::python {
+namespace {
+
+// From `finegrad._torch`, for as long as the process lasts.
+struct Known {
+  nb::handle context_type, default_setup, default_backward, once_code, pytorch_only;
+};
+Known known;
+
+using Objects = std::span<PyObject* const>;
+
+bool contains(Objects objects, PyObject* object) {
+  return std::ranges::find(objects, object) != objects.end();
+}
+
+// A tuple's items, or else the object alone.
+Objects spread(PyObject* const& object) {
+  return PyTuple_Check(object) ? items_of(object) : Objects(&object, 1);
+}
+
+// Removes an attribute that one of the context's methods has set.
+nb::object take(nb::handle attributes, nb::handle name) {
+  nb::object value = nb::borrow(PyDict_GetItem(attributes.ptr(), name.ptr()));
+  if (value) PyDict_DelItem(attributes.ptr(), name.ptr());
+  return value;
+}
+
+Objects items_or_none(const nb::object& sequence) {
+  return sequence && is_list_or_tuple(sequence.ptr()) ? items_of(sequence.ptr()) : Objects();
+}
+
+// A value that forward left for backward.
+struct Kept {
+  int saved = -1;    // its position among the node's saved values
+  int input = -1;    // the input that it is, if that requires a gradient
+  Tensor tensor;     // or a tensor with a history of its own
+  nb::object other;  // or anything else
+};
+
+// An attribute of the context that is a tensor, or a list or a tuple with tensors.
+struct Attribute {
+  nb::object name;
+  PyTypeObject* container;  // null for a tensor
+  std::vector<Kept> values;
+};
+
+class PythonFunction : public Function {
+ public:
+  PythonFunction(nb::handle type, nb::object context, Objects inputs, Objects outputs)
+      : type_(nb::borrow(type)), context_(std::move(context)), is_traced_(is_tracing()) {
+    for (PyObject* input : inputs) is_tensor_input_.push_back(is_tensor(input));
+    for (PyObject* output : outputs) {
+      const Tensor* value = tensor_of(output);
+      outputs_.push_back(value ? std::optional(OutputSpec{value->shape(), value->dtype()})
+                               : std::nullopt);
+    }
+  }
+
+  std::string_view name() const override {
+    return reinterpret_cast<PyTypeObject*>(type_.ptr())->tp_name;
+  }
+
+  // Moves the context's tensors into `saved`, so that this can serve later calls.
+  void lift(nb::handle attributes, Objects inputs, Objects outputs, Tensors& saved) {
+    const auto keep_all = [&](Objects objects) {
+      std::vector<Kept> values;
+      for (PyObject* object : objects) values.push_back(keep(object, inputs, outputs, saved));
+      return values;
+    };
+    const nb::object to_save = take(attributes, FINEGRAD_NAME("to_save"));
+    for (PyObject* object : items_or_none(to_save)) {
+      if (object == Py_None || is_tensor(object)) continue;
+      fail<TypeError>("save_for_backward can only save variables, but got ",
+                      Py_TYPE(object)->tp_name);
+    }
+    attributes_.push_back({nb::borrow(FINEGRAD_NAME("saved_tensors")), &PyTuple_Type,
+                           keep_all(items_or_none(to_save))});
+    take(attributes, FINEGRAD_NAME("saved_for_forward"));
+    PyObject* name = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(attributes.ptr(), &at, &name, &value) != 0;) {
+      const bool is_sequence = PyList_CheckExact(value) || PyTuple_CheckExact(value);
+      const Objects items = is_sequence ? items_of(value) : Objects(&value, 1);
+      if (std::ranges::any_of(items, is_tensor)) {
+        attributes_.push_back(
+            {nb::borrow(name), is_sequence ? Py_TYPE(value) : nullptr, keep_all(items)});
+      } else if (is_traced_) {
+        require_constant(value);
+      }
+    }
+    for (const Attribute& attribute : attributes_) take(attributes, attribute.name);
+  }
+
+  Tensors backward(const FunctionContext& context) override {
+    open_call(*nearest_call());
+    // A plan's function runs again, so its backward gets a context that it cannot spoil.
+    const nb::object ctx = is_traced_ ? known.context_type() : context_;
+    const nb::object attributes = own(PyObject_GenericGetDict(ctx.ptr(), nullptr));
+    if (is_traced_)
+      PyDict_Update(attributes.ptr(), own(PyObject_GenericGetDict(context_.ptr(), nullptr)).ptr());
+    for (const Attribute& attribute : attributes_)
+      attributes[attribute.name] = restore(attribute, context);
+    std::vector<nb::object> held = {ctx};
+    const bool materialize = is_true(ctx.attr(FINEGRAD_NAME("materialize_grads")));
+    for (size_t i = 0; i < outputs_.size(); ++i) held.push_back(gradient(context, i, materialize));
+    const nb::object result = call_backward(held);
+    for (const Attribute& attribute : attributes_) take(attributes, attribute.name);
+    return gradients_from(result.ptr(), context);
+  }
+
+ private:
+  Kept keep(PyObject* object, Objects inputs, Objects outputs, Tensors& saved) const {
+    Kept kept;
+    const Tensor* value = tensor_of(object);
+    const auto input = std::ranges::find(inputs, object);
+    if (value == nullptr) {
+      if (is_traced_) require_constant(object);
+      kept.other = nb::borrow(object);
+    } else if (value->requires_grad() && input == inputs.end() && !contains(outputs, object)) {
+      refuse_replay("a custom Function keeps a tensor with a history of its own");
+      kept.tensor = *value;
+    } else {
+      kept.saved = static_cast<int>(saved.size());
+      if (value->requires_grad() && input != inputs.end())
+        kept.input = static_cast<int>(input - inputs.begin());
+      saved.push_back(*value);
+    }
+    return kept;
+  }
+
+  void require_constant(PyObject* value) const {
+    if (is_constant(value)) return;
+    refuse_replay(std::string(name()) + " keeps a " + Py_TYPE(value)->tp_name + " on its context");
+  }
+
+  // In PyTorch a saved input requires a gradient even where the backward pass creates no graph.
+  static Tensor restore(const Kept& kept, const FunctionContext& context) {
+    if (kept.saved < 0) return kept.tensor;
+    const Tensor& value = context.saved[kept.saved];
+    if (kept.input < 0 || value.requires_grad()) return value;
+    const Edge& edge = context.edges[kept.input];
+    if (!edge.node || !(edge.layout == value.layout())) return make_leaf(value);
+    return {Root::make(Ref(&value.storage()), edge.node, edge.offset - value.offset()), edge.layout,
+            value.offset(), edge.lineage};
+  }
+
+  static nb::object restore(const Attribute& attribute, const FunctionContext& context) {
+    nb::list values;
+    for (const Kept& kept : attribute.values) {
+      values.append(kept.other ? kept.other : wrapped(restore(kept, context)));
+    }
+    if (attribute.container == nullptr) return values[0];
+    return attribute.container == &PyTuple_Type ? own(PyList_AsTuple(values.ptr())) : values;
+  }
+
+  // A copy, since backward functions do write to their arguments.
+  nb::object gradient(const FunctionContext& context, size_t i, bool materialize) const {
+    if (context.grads[i].defined()) return wrapped(clone(context.grads[i]));
+    if (!materialize || !outputs_[i]) return nb::none();
+    return wrapped(zeros(outputs_[i]->shape, outputs_[i]->dtype));
+  }
+
+  nb::object call_backward(std::span<const nb::object> held) const {
+    nb::object function = type_.attr(FINEGRAD_NAME("backward"));
+    if (function.is(known.default_backward)) function = type_.attr(FINEGRAD_NAME("vjp"));
+    std::vector<PyObject*> values;
+    for (const nb::object& value : held) values.push_back(value.ptr());
+    const Arguments arguments{values.data(), values.size(), nullptr};
+    if (modes.grad_enabled && PyFunction_Check(function.ptr()) &&
+        known.once_code.is(PyFunction_GET_CODE(function.ptr()))) {
+      return run_in_pytorch(function, arguments, "a once_differentiable backward creates a graph");
+    }
+    return call_with(function, arguments);
+  }
+
+  Tensors gradients_from(PyObject* result, const FunctionContext& context) const {
+    Objects given = spread(result);
+    const size_t count = is_tensor_input_.size();
+    while (given.size() > count && given.back() == Py_None) given = given.first(given.size() - 1);
+    if (given.size() != count) {
+      fail("function ", name(), "Backward returned an incorrect number of gradients (expected ",
+           count, ", got ", given.size(), ")");
+    }
+    Tensors gradients(count);
+    for (size_t i = 0; i < count; ++i) {
+      if (given[i] == Py_None) continue;
+      if (!is_tensor_input_[i]) {
+        fail("function ", name(), "Backward returned a gradient different than None at position ",
+             i + 1, ", but the corresponding forward input was not a Variable");
+      }
+      Tensor gradient = gradient_of(given[i]);
+      if (context.needs_grad[i]) gradients[i] = to(gradient, context.edges[i].node->dtype);
+    }
+    return gradients;
+  }
+
+  nb::object type_;
+  nb::object context_;
+  bool is_traced_;
+  std::vector<bool> is_tensor_input_;
+  std::vector<std::optional<OutputSpec>> outputs_;
+  std::vector<Attribute> attributes_;
+};
+
+bool needs_gradient(PyObject* object) {
+  if (const Tensor* value = tensor_of(object)) return value->requires_grad();
+  return is_tensor(object) && is_true(nb::handle(object).attr(FINEGRAD_NAME("requires_grad")));
+}
+
+bool is_unheld(PyObject* object) { return is_tensor(object) && tensor_of(object) == nullptr; }
+
+Tensors tensors_of(Objects objects) {
+  Tensors tensors;
+  tensors.reserve(objects.size());
+  for (PyObject* object : objects) {
+    const Tensor* value = tensor_of(object);
+    tensors.push_back(value != nullptr ? *value : Tensor());
+  }
+  return tensors;
+}
+
+nb::object run_forward(nb::handle type, nb::handle context, const Arguments& arguments) {
+  const NoGrad no_grad;
+  // Only the doors bring PyTorch's own ops under finegrad's mode.
+  std::optional<TorchGradMode> on_other_thread;
+  if (active == nullptr) on_other_thread.emplace(false);
+  const nb::object forward = type.attr(FINEGRAD_NAME("forward"));
+  const nb::object setup = type.attr(FINEGRAD_NAME("setup_context"));
+  if (setup.is(known.default_setup)) {
+    std::vector<PyObject*> values(arguments.values, arguments.values + arguments.count);
+    values[0] = context.ptr();
+    return call_with(forward, {values.data(), values.size(), nullptr});
+  }
+  nb::object result = call_with(forward, without_first(arguments));
+  setup(context, positional_of(without_first(arguments)), result);
+  return result;
+}
+
+// The object for one output, given its value with the function's history, if it gets one.
+nb::object deliver(PyObject* output, const Tensor& recorded, Objects inputs, Objects dirty) {
+  const Tensor* value = tensor_of(output);
+  if (value == nullptr) return nb::borrow(output);
+  if (contains(dirty, output)) {
+    if (recorded.defined() && recorded.requires_grad()) assign(*value, recorded);
+    return nb::borrow(output);
+  }
+  const bool is_new = is_native(output) && as_native(output)->real == nullptr &&
+                      !value->requires_grad() && !contains(inputs, output);
+  if (!is_new) return wrapped(recorded.defined() ? recorded : detach(*value));
+  if (recorded.defined()) as_native(output)->value = recorded;
+  return nb::borrow(output);
+}
+
+nb::object record(nb::handle type, const nb::object& context, Objects inputs, PyObject* result,
+                  bool is_recorded) {
+  const Objects outputs = spread(result);
+  const nb::object attributes = own(PyObject_GenericGetDict(context.ptr(), nullptr));
+  const nb::object dirty = take(attributes, FINEGRAD_NAME("dirty_tensors"));
+  const nb::object constant = take(attributes, FINEGRAD_NAME("non_differentiable"));
+  for (PyObject* written : items_or_none(dirty)) {
+    if (contains(outputs, written)) continue;
+    fail("Some elements marked as dirty during the forward method were not returned as output. ",
+         "The inputs that are modified inplace must all be outputs of the Function.");
+  }
+  Tensors recorded(outputs.size());
+  if (is_recorded) {
+    auto function = std::make_shared<PythonFunction>(type, context, inputs, outputs);
+    Tensors saved;
+    function->lift(attributes, inputs, outputs, saved);
+    Tensors values = tensors_of(outputs);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (contains(items_or_none(constant), outputs[i])) values[i] = Tensor();
+    }
+    if (is_tracing()) mark_site();
+    recorded = record_function(std::move(function), tensors_of(inputs), values, saved);
+  }
+  if (!PyTuple_Check(result)) return deliver(result, recorded[0], inputs, items_or_none(dirty));
+  nb::list delivered;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    delivered.append(deliver(outputs[i], recorded[i], inputs, items_or_none(dirty)));
+  }
+  return own(PyList_AsTuple(delivered.ptr()));
+}
+
+bool needs_pytorch(const Arguments& arguments) {
+  const nb::handle type = arguments.values[0];
+  return arguments.keywords != nullptr ||
+         contains(items_of(known.pytorch_only.ptr()), type.ptr()) ||
+         is_true(type.attr(FINEGRAD_NAME("boxed_grads_call"))) ||
+         std::ranges::any_of(all_of(without_first(arguments)), is_unheld);
+}
+
+}  // namespace
+
+void load_custom_functions() {
+  const auto find = [](const char* name) { return nb::getattr(pytorch.module, name).release(); };
+  known = {find("Context"), find("DEFAULT_SETUP"), find("DEFAULT_BACKWARD"),
+           find("ONCE_DIFFERENTIABLE"), find("PYTORCH_ONLY_FUNCTIONS")};
+}
+
+nb::object apply_function(nb::handle original, const Arguments& arguments) {
+  const bool is_direct =
+      active != nullptr && !needs_pytorch(arguments) &&
+      nb::getattr(arguments.values[0], FINEGRAD_NAME("setup_context")).is(known.default_setup);
+  return is_direct ? apply_bound_function(original, arguments) : call_with(original, arguments);
+}
+
+nb::object apply_bound_function(nb::handle original, const Arguments& arguments) {
+  if (active == nullptr && !has_native(arguments)) return call_with(original, arguments);
+  if (needs_pytorch(arguments)) {
+    return run_in_pytorch(original, arguments, "a custom Function ran in PyTorch");
+  }
+  const nb::handle type = arguments.values[0];
+  const Objects inputs = all_of(without_first(arguments));
+  const nb::object needs = own(PyTuple_New(std::ssize(inputs)));
+  bool is_recorded = false;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool needed = needs_gradient(inputs[i]);
+    PyTuple_SET_ITEM(needs.ptr(), i, Py_NewRef(needed ? Py_True : Py_False));
+    is_recorded |= needed && modes.grad_enabled;
+  }
+  const nb::object context = known.context_type();
+  nb::setattr(context, FINEGRAD_NAME("needs_input_grad"), needs);
+  const nb::object result = run_forward(type, context, arguments);
+  PyObject* returned = result.ptr();
+  if (is_recorded && (std::ranges::any_of(spread(returned), is_unheld) ||
+                      std::ranges::any_of(inputs, is_unheld))) {
+    const nb::object attributes = own(PyObject_GenericGetDict(context.ptr(), nullptr));
+    const nb::object rest = nb::make_tuple(positional_of(arguments), attributes, result);
+    return run_in_pytorch(nb::getattr(pytorch.module, "record_function"),
+                          {items_of(rest.ptr()).data(), 3, nullptr},
+                          "a custom Function returned a tensor that finegrad cannot hold");
+  }
+  return record(type, context, inputs, returned, is_recorded);
+}
+
+}  // namespace finegrad::python

@@ -1,0 +1,297 @@
+// An op that PyTorch runs is one node of the tape and one routine of a trace. Neither keeps a graph
+// of PyTorch's: the gradient is another such op, which computes the first one again.
+#include "native/call/fallback.h"
+
+#include <nanobind/stl/string.h>
+
+#include <cstring>
+
+#include "finegrad/autograd/function.h"
+#include "finegrad/ops/create.h"
+#include "finegrad/ops/views.h"
+#include "finegrad/ops/write.h"
+#include "native/call/leaks.h"
+#include "native/call/members.h"
+#include "native/call/state.h"
+
+namespace finegrad::python {
+namespace {
+
+nb::handle operations;  // the module `finegrad._fallback`
+
+// The two classes below hold an object of that module, which may die without the GIL.
+class Operation {
+ public:
+  explicit Operation(nb::object object)
+      : object_(std::move(object)), name_(nb::cast<std::string>(object_.attr("name"))) {}
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  ~Operation() {
+    const nb::gil_scoped_acquire gil;
+    object_.reset();
+  }
+
+  nb::handle object() const { return object_; }
+  std::string_view name() const { return name_; }
+
+ private:
+  nb::object object_;
+  std::string name_;
+};
+
+class PyTorchRoutine : public Routine {
+ public:
+  explicit PyTorchRoutine(const nb::object& operation)
+      : operation_(operation), has_effects_(is_true(operation.attr("has_effects"))) {}
+
+  std::string_view name() const override { return operation_.name(); }
+  bool has_effects() const override { return has_effects_; }
+
+  void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
+    const nb::gil_scoped_acquire gil;
+    const Shut shut;
+    const auto exported = [](std::span<const Array> arrays) {
+      nb::list tensors;
+      for (const Array& array : arrays) tensors.append(export_array(array));
+      return tensors;
+    };
+    operation_.object().attr("replay")(exported(outputs), exported(inputs));
+  }
+
+ private:
+  Operation operation_;
+  bool has_effects_;
+};
+
+// Torch tensors on the inputs' memory, which require a gradient where the tape would record one.
+nb::list export_inputs(std::span<const Tensor> inputs) {
+  const Quiet quiet;
+  nb::list tensors;
+  for (const Tensor& input : inputs) {
+    const nb::object tensor = export_tensor(input);
+    if (input.requires_grad()) call_method(tensor, FINEGRAD_NAME("requires_grad_"));
+    tensors.append(tensor);
+  }
+  return tensors;
+}
+
+Tensors record_operation(const nb::object& operation, std::span<const Tensor> inputs,
+                         nb::handle results);
+
+class PyTorchFunction : public Function {
+ public:
+  explicit PyTorchFunction(const nb::object& operation) : operation_(operation) {}
+
+  std::string_view name() const override { return operation_.name(); }
+
+  Tensors backward(const FunctionContext& context) override {
+    Tensors inputs(context.saved.begin(), context.saved.end());
+    nb::list seeded;
+    nb::list wanted;
+    for (size_t i = 0; i < context.grads.size(); ++i) {
+      if (!context.grads[i].defined()) continue;
+      seeded.append(i);
+      inputs.push_back(context.grads[i]);
+    }
+    for (size_t i = 0; i < context.needs_grad.size(); ++i) {
+      if (context.needs_grad[i]) wanted.append(i);
+    }
+    nb::object gradient;
+    nb::object results;
+    {
+      const InPyTorch in_pytorch;
+      gradient = operations.attr("Gradient")(operation_.object(), wanted, seeded);
+      results = gradient.attr("start")(export_inputs(inputs));
+    }
+    Tensors gradients(context.needs_grad.size());
+    const Tensors found = record_operation(gradient, inputs, results);
+    size_t next = 0;
+    for (const nb::handle i : gradient.attr("reached"))
+      gradients[nb::cast<size_t>(i)] = found[next++];
+    return gradients;
+  }
+
+ private:
+  Operation operation_;
+};
+
+// `results` are dense torch tensors, of which the last few may be states of random generators.
+Tensors record_operation(const nb::object& operation, std::span<const Tensor> inputs,
+                         nb::handle results) {
+  Tensors values;
+  Tensors differentiable;
+  {
+    const Quiet quiet;
+    for (const nb::handle result : results) {
+      const Memory memory = memory_of(result.ptr()).value();
+      Ref<Storage> storage = Storage::allocate(memory.dtype, memory.layout->numel);
+      if (storage->size > 0) std::memcpy(storage->data, memory.data, memory.end() - memory.data);
+      values.emplace_back(Root::make(std::move(storage)), memory.layout);
+      const bool has_history = !result.attr(FINEGRAD_NAME("grad_fn")).is_none();
+      differentiable.push_back(has_history ? values.back() : Tensor());
+    }
+  }
+  if (is_tracing()) trace_routine(std::make_shared<PyTorchRoutine>(operation), values, inputs);
+  if (std::ranges::none_of(differentiable, &Tensor::defined)) return values;
+  Tensors saved(inputs.begin(), inputs.end());
+  saved.insert(saved.end(), values.end() - nb::cast<int>(operation.attr("state_count")),
+               values.end());
+  const Tensors recorded =
+      record_function(std::make_shared<PyTorchFunction>(operation), inputs, differentiable, saved);
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (differentiable[i].defined()) values[i] = recorded[i];
+  }
+  return values;
+}
+
+void count(const std::string& name) {
+  if (nearest_call() == nullptr) return;
+  const nb::dict& counts = nearest_call()->fallbacks;
+  const nb::str key(name.c_str());
+  counts[key] = counts.contains(key) ? nb::cast<int64_t>(counts[key]) + 1 : 1;
+}
+
+// One call that finegrad has no op for.
+class Fallback {
+ public:
+  Fallback(PyObject* function, const Arguments& arguments)
+      : function_(function), arguments_(arguments) {
+    const Shut shut;
+    operation_ = operations.attr("Operation")(nb::handle(function), positional_of(arguments),
+                                              keywords_of(arguments));
+    operands_ = operation_.attr("take_operands")();
+    name_ = nb::cast<std::string>(operation_.attr("name"));
+  }
+
+  nb::object run() {
+    const bool is_held = std::ranges::all_of(operands(), tensor_of);
+    if (active == nullptr && !any_live()) return call_unwrapped(function_, arguments_);
+    if (!is_held && has("is_query")) return call_unwrapped(function_, arguments_);
+    if (is_held && !has("needs_real_tensors")) {
+      if (nb::object result = run_on_tape()) return result;
+    }
+    count(name_);
+    const std::string reason = name_ + " ran on PyTorch's own tensors";
+    if (any_live() || has("may_change_operands") || nearest_call()->imports.any_written()) {
+      return run_in_pytorch(function_, arguments_, reason);
+    }
+    refuse_replay(reason);
+    return call_unwrapped(function_, arguments_);
+  }
+
+ private:
+  std::span<PyObject* const> operands() const { return items_of(operands_.ptr()); }
+  bool has(const char* trait) const { return is_true(operation_.attr(trait)); }
+  bool any_live() const {
+    return std::ranges::any_of(operands(), [](PyObject* operand) {
+      return is_native(operand) && as_native(operand)->value.defined();
+    });
+  }
+
+  // Null, with nothing changed, if the op turns out to need PyTorch's own tensors.
+  nb::object run_on_tape() {
+    for (PyObject* operand : operands()) inputs_.push_back(*tensor_of(operand));
+    nb::object outcome;
+    const bool is_traced = is_tracing();
+    try {
+      const InPyTorch in_pytorch;
+      outcome = operation_.attr("start")(export_inputs(inputs_), is_traced);
+    } catch (const nb::python_error&) {
+      refuse_replay(name_ + " raised an exception");
+      throw;
+    }
+    if (outcome.is_none()) return {};
+    if (has("is_counted")) count(name_);
+    if (!has("can_replay")) refuse_replay(name_ + " gave a result that a plan cannot check");
+    if (is_tracing()) mark_site();
+    if (has("is_recorded"))
+      outputs_ = record_operation(operation_, inputs_, nb::object(outcome.attr("outputs")));
+    write_back();
+    nb::list tensors;
+    for (const nb::handle place : outcome.attr("places")) tensors.append(result_at(place));
+    const Shut shut;
+    return outcome.attr("assemble")(tensors);
+  }
+
+  // PyTorch wrote to copies, which are the first outputs.
+  void write_back() {
+    const bool is_unversioned = has("writes_unversioned");
+    size_t next = 0;
+    for (const nb::handle position : operation_.attr("written")) {
+      const Tensor& target = inputs_[nb::cast<size_t>(position)];
+      assign(is_unversioned ? detach(target, Root::Kind::Unversioned) : target, outputs_[next++]);
+    }
+  }
+
+  nb::object result_at(nb::handle place) {
+    const auto kind = nb::cast<std::string>(place[0]);
+    const auto position = nb::cast<size_t>(place[1]);
+    if (kind == "operand") return nb::borrow(operands()[position]);
+    if (kind == "output") return wrapped(outputs_[position]);
+    if (kind == "leaf") return wrapped(make_leaf(outputs_[position]));
+    // Integers among the other operands may have chosen the view.
+    for (size_t i = 0; i < inputs_.size() && is_tracing(); ++i) {
+      if (i != position && !is_floating(inputs_[i].dtype())) observe(inputs_[i]);
+    }
+    Dims sizes;
+    Dims strides;
+    parse(nb::object(place[2]).ptr(), sizes);
+    parse(nb::object(place[3]).ptr(), strides);
+    return wrapped(restride(inputs_[position], sizes, strides, nb::cast<int64_t>(place[4])));
+  }
+
+  PyObject* function_;
+  const Arguments& arguments_;
+  nb::object operation_;
+  nb::object operands_;  // the tensors among the arguments, each once
+  std::string name_;
+  Tensors inputs_;
+  Tensors outputs_;
+};
+
+}  // namespace
+
+void load_fallback() { operations = nb::module_::import_("finegrad._fallback").release(); }
+
+nb::object fall_back(PyObject* function, const Arguments& arguments) {
+  if (nb::object result = run_member(function, arguments)) return result;
+  return Fallback(function, arguments).run();
+}
+
+nb::object call_unwrapped(nb::handle function, const Arguments& arguments) {
+  std::vector<PyObject*> values;
+  for (PyObject* value : all_of(arguments)) {
+    unwrap_items(value);
+    values.push_back(unwrapped(value));
+  }
+  const InPyTorch in_pytorch;
+  nb::object result = call_with(function, {values.data(), arguments.count, arguments.keywords});
+  const auto same = std::ranges::find(values, result.ptr());
+  return same == values.end() ? result : nb::borrow(arguments.values[same - values.begin()]);
+}
+
+nb::object run_in_pytorch(nb::handle function, const Arguments& arguments,
+                          std::string_view reason) {
+  hand_over_for(reason, all_of(arguments));
+  return call_unwrapped(function, arguments);
+}
+
+Tensor gradient_of(PyObject* object) {
+  if (const Tensor* value = tensor_of(object)) return *value;
+  if (!is_tensor(object)) {
+    fail<TypeError>("expected a gradient to be a Tensor or None, got ", Py_TYPE(object)->tp_name);
+  }
+  const nb::object plain = run_in_pytorch(nb::getattr(pytorch.module, "plain_gradient"),
+                                          {&object, 1, nullptr}, "a gradient has another dtype");
+  const Tensor* value = tensor_of(plain.ptr());
+  if (value == nullptr)
+    fail("expected a gradient on the CPU with at most ", kMaxRank, " dimensions");
+  return *value;
+}
+
+bool is_constant(nb::handle value) {
+  const Shut shut;
+  return is_true(operations.attr("is_constant")(value));
+}
+
+}  // namespace finegrad::python

@@ -1,0 +1,73 @@
+// Names the place in Python that an op comes from, for the planner and for its reports.
+#include <Python.h>
+#include <frameobject.h>
+#include <nanobind/stl/string.h>
+
+#include <unordered_map>
+
+#include "native/call/state.h"
+
+namespace finegrad::python {
+namespace {
+
+// Deeper callers are left out, which bounds the cost and lets the levels of a recursion batch.
+constexpr int kDepth = 12;
+constexpr size_t kMostPlaces = size_t{1} << 16;
+
+std::unordered_map<uint32_t, std::string> places;
+
+int instruction_of(PyFrameObject* frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return PyFrame_GetLasti(frame);
+#else
+  return frame->f_lasti;
+#endif
+}
+
+// Calls `f(frame, code)` from the running frame outwards, while it returns true.
+template <class F>
+void for_each_frame(const F& f) {
+  const PyFrameObject* entry = active == nullptr ? nullptr : active->entry;
+  PyFrameObject* frame = PyEval_GetFrame();
+  // A running frame keeps its code and its callers alive.
+  for (int depth = 0; frame != nullptr && frame != entry && depth < kDepth; ++depth) {
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    Py_DECREF(code);
+    if (!f(frame, code)) return;
+    frame = PyFrame_GetBack(frame);
+    Py_XDECREF(frame);
+  }
+}
+
+// The innermost line outside PyTorch.
+std::string current_place() {
+  static const auto library = nb::cast<std::string>(pytorch.module.attr("FOLDER"));
+  std::string place;
+  for_each_frame([&](PyFrameObject* frame, PyCodeObject* code) {
+    nb::try_cast(nb::handle(code->co_filename), place);
+    place += ":" + std::to_string(PyFrame_GetLineNumber(frame));
+    return place.starts_with(library);
+  });
+  return place;
+}
+
+}  // namespace
+
+void mark_site() {
+  uint64_t site = 0;
+  for_each_frame([&](PyFrameObject* frame, const PyCodeObject* code) {
+    site = hash_mix(hash_mix(site, reinterpret_cast<uintptr_t>(code)), instruction_of(frame));
+    return true;
+  });
+  set_site(site);
+  if (places.contains(static_cast<uint32_t>(site))) return;
+  if (places.size() == kMostPlaces) places.clear();
+  places.emplace(static_cast<uint32_t>(site), current_place());
+}
+
+std::string describe_site(uint64_t site) {
+  const auto found = places.find(static_cast<uint32_t>(site));
+  return found == places.end() ? "" : found->second;
+}
+
+}  // namespace finegrad::python

@@ -1,0 +1,147 @@
+// What a call keeps while it runs, and the scopes in which PyTorch runs instead of finegrad.
+#pragma once
+
+#include "finegrad/trace/tracing.h"
+#include "native/call/graph.h"
+#include "native/call/imports.h"
+
+namespace finegrad::python {
+
+// Native objects chained through `next` and `link`. One that dies takes itself off.
+class ObjectList {
+ public:
+  ObjectList() = default;
+  ObjectList(const ObjectList&) = delete;
+  ObjectList& operator=(const ObjectList&) = delete;
+  ~ObjectList() {
+    while (head_ != nullptr) remove(head_);
+  }
+
+  NativeTensor* first() const { return head_; }
+
+  // Takes it from any other list.
+  void add(NativeTensor* object) {
+    if (object->link != nullptr) remove(object);
+    object->next = head_;
+    object->link = &head_;
+    if (head_ != nullptr) head_->link = &object->next;
+    head_ = object;
+  }
+
+  void take_all(ObjectList& other) {
+    while (other.head_ != nullptr) add(other.head_);
+  }
+
+ private:
+  static void remove(NativeTensor* object) {
+    *object->link = object->next;
+    if (object->next != nullptr) object->next->link = object->link;
+    object->next = nullptr;
+    object->link = nullptr;
+  }
+
+  NativeTensor* head_ = nullptr;
+};
+
+struct Call::State {
+  Call* call = nullptr;
+  State* outer = nullptr;  // on this thread
+  State* outer_active = nullptr;
+  Modes outer_modes;
+
+  ObjectList live;     // with a value
+  ObjectList retired;  // forwarding to a torch tensor
+  Imports imports;
+  std::vector<nb::object> holders;     // where the body may have left native objects
+  std::shared_ptr<Watches> inherited;  // of the graph that this call differentiates
+  nb::dict fallbacks;
+  PyFrameObject* entry = nullptr;  // the frame that opened the doors
+
+  bool open = false;     // PyTorch's entry points lead to finegrad
+  bool passive = false;  // the body has entered a mode that only PyTorch implements
+  // No other graph and no plan can reach its tape, so a sweep may free what it visits.
+  bool exclusive = false;
+};
+
+using State = Call::State;
+
+// The call that this thread's ops run in. Null also while that call is passive or suspended.
+extern constinit thread_local State* active;
+
+// This thread's innermost call, or null.
+State* own_call();
+// The same or, for a thread that a body set to work, the newest call with open doors.
+State* nearest_call();
+
+// Makes PyTorch's entry points lead to finegrad on this thread, until the call finishes.
+void open_call(State& state);
+
+// Copies PyTorch's modes into finegrad's. False if finegrad lacks the default dtype.
+bool adopt_modes();
+
+// Gives every live native object a torch tensor with its history, to which it then forwards, and
+// gives the imports their writes. Whatever the body uses afterwards is imported anew.
+void hand_over(State& state, bool body_continues);
+
+// The same in the middle of a body, for what only PyTorch can do. It prevents replay, for `reason`.
+void hand_over_for(std::string_view reason, std::span<PyObject* const> operands = {});
+
+// The torch tensor that a native object was made from or forwards to; anything else as it is.
+inline PyObject* unwrapped(PyObject* object) {
+  return is_native(object) && as_native(object)->real != nullptr ? as_native(object)->real : object;
+}
+
+// Sets a flag until the end of a scope.
+class Flag {
+ public:
+  explicit Flag(bool& flag) : flag_(flag), before_(std::exchange(flag, true)) {}
+  Flag(const Flag&) = delete;
+  Flag& operator=(const Flag&) = delete;
+  ~Flag() { flag_ = before_; }
+
+ private:
+  bool& flag_;
+  bool before_;
+};
+
+// In this scope the doors lead to PyTorch, and nothing is traced.
+class Shut {
+ public:
+  Shut() : paused_(std::exchange(active, nullptr)) {}
+  Shut(const Shut&) = delete;
+  Shut& operator=(const Shut&) = delete;
+  ~Shut() { active = paused_; }
+
+  bool was_active() const { return paused_ != nullptr; }
+
+ private:
+  State* paused_;
+  Untraced untraced_;
+};
+
+// For running the user's ops in PyTorch, under finegrad's gradient mode.
+class InPyTorch {
+ public:
+  InPyTorch() {
+    if (shut_.was_active()) grad_mode_.emplace(modes.grad_enabled);
+  }
+
+ private:
+  Shut shut_;
+  std::optional<TorchGradMode> grad_mode_;
+};
+
+// For the bridge's own calls of PyTorch, which no `__torch_function__` should see.
+class Quiet {
+ public:
+  Quiet();
+  Quiet(const Quiet&) = delete;
+  Quiet& operator=(const Quiet&) = delete;
+  ~Quiet();
+
+ private:
+  Shut shut_;
+  nb::object disabled_;
+};
+
+}  // namespace finegrad::python

@@ -1,0 +1,167 @@
+#include "native/call/sweeps.h"
+
+#include "finegrad/autograd/function.h"
+#include "finegrad/ops/create.h"
+#include "finegrad/ops/elementwise.h"
+#include "native/call/fallback.h"
+#include "native/call/state.h"
+
+namespace finegrad::python {
+namespace {
+
+// Null and None give nothing, and a tensor gives itself.
+std::vector<PyObject*> listed(PyObject* object) {
+  if (object == nullptr || object == Py_None) return {};
+  if (!is_list_or_tuple(object)) return {object};
+  return {items_of(object).begin(), items_of(object).end()};
+}
+
+// Nothing unless finegrad holds each, and each requires a gradient.
+std::optional<Tensors> differentiable(PyObject* objects) {
+  Tensors tensors;
+  for (PyObject* object : listed(objects)) {
+    const Tensor* value = tensor_of(object);
+    if (value == nullptr || !value->requires_grad()) return std::nullopt;
+    tensors.push_back(*value);
+  }
+  return tensors;
+}
+
+// Where a sweep starts, from the first four arguments that all three functions have in some order.
+struct Start {
+  Tensors outputs;
+  Tensors seeds;
+  GradOptions options;
+};
+
+std::optional<Start> start_of(const Arguments& arguments, size_t seeds_at, const char* seeds_name) {
+  std::optional<Tensors> outputs = differentiable(arguments.values[0]);
+  std::vector<PyObject*> given = listed(argument(arguments, seeds_at, seeds_name));
+  if (!outputs || (!given.empty() && given.size() != outputs->size())) return std::nullopt;
+  given.resize(outputs->size(), Py_None);
+  const bool create_graph = flag(arguments, seeds_at + 2, "create_graph", false);
+  Start start{std::move(*outputs),
+              {},
+              {flag(arguments, seeds_at + 1, "retain_graph", create_graph), create_graph}};
+  for (size_t i = 0; i < given.size(); ++i) {
+    const Tensor& output = start.outputs[i];
+    const Tensor* seed = tensor_of(given[i]);
+    if (given[i] == Py_None && output.numel() == 1) {
+      start.seeds.push_back(ones(output.shape(), output.dtype()));
+    } else if (seed != nullptr && seed->shape() == output.shape()) {
+      start.seeds.push_back(to(*seed, output.dtype()));
+    } else {
+      return std::nullopt;
+    }
+  }
+  return start;
+}
+
+nb::object sweep_to_inner_leaves(const Arguments& arguments, const char* seeds_name,
+                                 size_t inputs_at) {
+  const std::optional<Start> start = start_of(arguments, 1, seeds_name);
+  if (!start || !listed(argument(arguments, inputs_at, "inputs")).empty()) return {};
+  for (const Component& component : components(start->outputs)) {
+    for (const Ref<Node>& leaf : component.leaves) {
+      if (source_of(leaf.get()) != nullptr) return {};
+    }
+  }
+  backward(start->outputs, start->seeds, start->options);
+  return nb::none();
+}
+
+// Whether the gradient of `input` may involve more than the tape: hooks on the torch tensor, or a
+// path through the history that another import has in PyTorch.
+bool involves_pytorch(PyObject* input) {
+  PyObject* real = unwrapped(input);
+  if (is_native(real)) return false;
+  for (const Import& other : nearest_call()->imports.all()) {
+    if (!other.real.is(real) && other.source && other.source->snapshot) return true;
+  }
+  const Quiet quiet;
+  return is_true(nb::getattr(real, FINEGRAD_NAME("_backward_hooks")));
+}
+
+nb::object deliver(const Tensors& gradients, std::span<PyObject* const> inputs,
+                   const Arguments& arguments) {
+  const bool materialize = flag(arguments, 8, "materialize_grads", false);
+  nb::list results;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    Tensor gradient = gradients[i];
+    if (!gradient.defined() && materialize) {
+      const Tensor& input = *tensor_of(inputs[i]);
+      gradient = full_like(input, 0, input.dtype());
+      gradient.set_requires_grad(flag(arguments, 4, "create_graph", false));
+    } else if (!gradient.defined() && !flag(arguments, 6, "allow_unused", false)) {
+      fail("The differentiated Tensor at index ", i,
+           " appears to not have been used in the graph. ",
+           "Set allow_unused=True if this is the desired behavior.");
+    }
+    results.append(wrapped_or_none(std::move(gradient)));
+  }
+  return nb::tuple(results);
+}
+
+// Once handed over, an input may be one output of a node that computes other outputs from it.
+// PyTorch sees no path there, so it is asked for the gradients of those, and the tape adds the
+// rest.
+nb::object grad_across_nodes(nb::handle function, const Arguments& arguments) {
+  hand_over_for("autograd.grad reaches beyond the call", all_of(arguments));
+  std::vector<PyObject*> inputs = listed(arguments.values[1]);
+  std::vector<Siblings> siblings;
+  nb::list asked;
+  for (PyObject* input : inputs) asked.append(nb::handle(unwrapped(input)));
+  for (PyObject* input : inputs) {
+    const Quiet quiet;
+    asked.extend(siblings.emplace_back(siblings_of(unwrapped(input))).edges);
+  }
+  if (asked.size() == inputs.size() || active == nullptr || arguments.count > 2 ||
+      flag(arguments, 7, "is_grads_batched", false) || !std::ranges::all_of(inputs, tensor_of)) {
+    return call_unwrapped(function, arguments);
+  }
+  const nb::dict options = keywords_of(arguments);
+  options["allow_unused"] = options["retain_graph"] = true;
+  options["materialize_grads"] = false;
+  const nb::object found =
+      with_arguments(nb::make_tuple(nb::handle(arguments.values[0]), asked).ptr(), options.ptr(),
+                     [&](const Arguments& wider) { return call_unwrapped(function, wider); });
+  Tensors all;
+  for (const nb::handle item : found)
+    all.push_back(item.is_none() ? Tensor() : gradient_of(item.ptr()));
+  const bool create_graph = flag(arguments, 4, "create_graph", false);
+  Tensors gradients(all.begin(), all.begin() + std::ssize(inputs));
+  auto next = all.begin() + std::ssize(inputs);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tensors& values = siblings[i].values;
+    if (values.size() < 2) continue;
+    Tensors seeds = {gradients[i]};
+    seeds.insert(seeds.end(), next, next + std::ssize(values) - 1);
+    next += std::ssize(values) - 1;
+    gradients[i] = grad(values, {values.data(), 1}, seeds, {true, create_graph})[0];
+  }
+  return deliver(gradients, inputs, arguments);
+}
+
+}  // namespace
+
+nb::object tensor_backward(nb::handle /*function*/, const Arguments& arguments) {
+  return sweep_to_inner_leaves(arguments, "gradient", 4);
+}
+
+nb::object autograd_backward(nb::handle /*function*/, const Arguments& arguments) {
+  return sweep_to_inner_leaves(arguments, "grad_tensors", 5);
+}
+
+nb::object autograd_grad(nb::handle function, const Arguments& arguments) {
+  if (arguments.count < 2) return {};
+  const std::optional<Start> start = start_of(arguments, 2, "grad_outputs");
+  const std::optional<Tensors> inputs = differentiable(arguments.values[1]);
+  const std::vector<PyObject*> objects = listed(arguments.values[1]);
+  if (!start || !inputs || flag(arguments, 7, "is_grads_batched", false) ||
+      std::ranges::any_of(objects, involves_pytorch)) {
+    return grad_across_nodes(function, arguments);
+  }
+  return deliver(grad(start->outputs, *inputs, start->seeds, start->options), objects, arguments);
+}
+
+}  // namespace finegrad::python

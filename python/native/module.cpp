@@ -1,0 +1,21 @@
+// The extension module `finegrad._native`.
+#include "native/call/call.h"
+#include "native/call/python_api.h"
+#include "native/ops/dispatch.h"
+#include "native/replay/replay.h"
+
+NB_MODULE(_native, module) {
+  using namespace finegrad::python;
+  // Graphs that are alive at exit are the user's, not leaks.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const finegrad::Error& error) {
+      set_python_error(error);
+    }
+  });
+  bind_ops(module);
+  bind_call(module);
+  bind_replay(module);
+}
