@@ -2,15 +2,31 @@
 #pragma once
 
 #include "finegrad/ops/elementwise.h"
-#include "finegrad/ops/pointwise.h"
 #include "finegrad/ops/write.h"
 #include "native/tensor/convert.h"
 
 namespace finegrad::python {
 
+// Throws for the operands that PyTorch refuses though the core has an answer for them: bool in a
+// subtraction, an integer divisor of zero, and a negative power of integers. One is a tensor.
+void check_operands(Op op, const Operand& x, const Operand& y);
+
+inline void check_if_needed(Op op, const Operand& x, const Operand& y) {
+  const bool subtracts_bool =
+      op == Op::Sub && (x.dtype() == DType::Bool || y.dtype() == DType::Bool);
+  const bool can_refuse_integers = op == Op::Pow || op == Op::FloorDivide ||
+                                   op == Op::TruncDivide || op == Op::Remainder || op == Op::Fmod;
+  if (subtracts_bool || can_refuse_integers) check_operands(op, x, y);
+}
+
 inline Tensor combine(Op op, const Tensor& x, const Operand& y) {
-  if (y.tensor != nullptr) return apply(op, x, *y.tensor);
-  return op == Op::Pow ? power(x, y.number) : apply(op, x, y.number);
+  check_if_needed(op, {&x}, y);
+  return y.tensor != nullptr ? apply(op, x, *y.tensor) : apply(op, x, y.number);
+}
+
+inline Tensor combine_number(Op op, Scalar x, const Tensor& y) {
+  check_if_needed(op, {nullptr, x}, {&y});
+  return apply(op, x, y);
 }
 
 // `y` is the left operand.
@@ -21,10 +37,11 @@ inline Tensor combine_reflected(Op op, const Tensor& x, const Operand& y) {
     const bool is_one = y.tensor == nullptr && y.number.as<double>() == 1;
     return is_one ? inverse : combine(Op::Mul, inverse, y);
   }
-  return y.tensor != nullptr ? apply(op, *y.tensor, x) : apply(op, y.number, x);
+  return y.tensor != nullptr ? combine(op, *y.tensor, {&x}) : combine_number(op, y.number, x);
 }
 
 inline void combine_in_place(Op op, const Tensor& x, const Operand& y) {
+  check_if_needed(op, {&x}, y);
   if (y.tensor != nullptr) return update(op, x, *y.tensor);
   update(op, x, y.number);
 }

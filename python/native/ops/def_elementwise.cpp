@@ -1,6 +1,7 @@
 // The rows of the elementwise ops. Each row of the core's table is bound under its own name; the
 // functions below say where PyTorch has more names, or other rules, for one.
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/pointwise.h"
 #include "native/ops/arithmetic.h"
 #include "native/ops/signature.h"
 #include "native/ops/table.h"
@@ -114,7 +115,7 @@ void def_binary() {
     def(names.reflected, "self, other",
         [](In x, Operand y) { return combine_reflected(kOp, x, y); });
     def("torch." + std::string(info(kOp).name), "input" + other,
-        [](Scalar x, In y) { return apply(kOp, x, y); });
+        [](Scalar x, In y) { return combine_number(kOp, x, y); });
   }
 }
 

@@ -57,7 +57,7 @@ void def_indexing() {
   });
   def("index_select", "input, dim, index", index_select);
   def("gather", "input, dim, index, *, ~sparse_grad=False", gather);
-  def("take", "input, index", take);
+  def("take", "input, index", take_flat);
   def("take_along_dim", "input, indices, dim=None", take_along_dim);
   def("masked_select", "input, mask", masked_select);
   def("nonzero argwhere", "input", nonzero);
@@ -75,7 +75,10 @@ void def_indexing() {
   def_write<put>("index_put", "input, indices, values, accumulate=False");
   def(".fill_", "self, value", fill);
   def(".zero_", "self", [](In x) { assign(x, false); });
-  def(".copy_", "self, other, non_blocking=False", [](In x, In y, bool) { assign(x, y); });
+  def(".copy_", "self, other, non_blocking=False", [](In x, In y, bool) {
+    expect(y.rank() <= x.rank(), "copy_", "values that broadcast to the target", y.shape());
+    assign(x, y);
+  });
 }
 
 }  // namespace finegrad::python

@@ -74,6 +74,11 @@ bool parse_index(PyObject* key, Index& out) {
   return true;
 }
 
+bool picks_elements(const Index& entry) {
+  const auto* tensor = std::get_if<Tensor>(&entry);
+  return tensor != nullptr && (tensor->rank() > 0 || tensor->dtype() == DType::Bool);
+}
+
 class Indices {
  public:
   bool parse(PyObject* key) {
@@ -105,17 +110,14 @@ bool set_item(const Tensor& x, PyObject* key, const Operand& values) {
   const Tensor* source = values.tensor;
   const Scalar number = source == nullptr ? checked("setitem", values.number, x.dtype()) : false;
   if (const Tensor view = short_view(x, key); view.defined()) {
-    if (source == nullptr) {
-      assign(view, number);
-      return true;
-    }
-    if (source->rank() <= view.rank()) {
-      assign(view, *source);
-      return true;
-    }
+    source != nullptr ? assign(view, *source) : assign(view, number);
+    return true;
   }
   Indices indices;
   if (!indices.parse(key)) return false;
+  if (source != nullptr && std::ranges::any_of(indices.entries(), picks_elements)) {
+    expect_same_dtype("setitem", x, *source);
+  }
   index_put(x, indices.entries(), source != nullptr ? *source : constant(number, x.dtype()));
   return true;
 }

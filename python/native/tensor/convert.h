@@ -54,6 +54,8 @@ struct OptionalTensor : Tensor {};
 struct Operand {
   const Tensor* tensor = nullptr;
   Scalar number = false;
+
+  DType dtype() const { return tensor != nullptr ? tensor->dtype() : number.dtype(); }
 };
 
 // One dimension or several. None, meaning all, gives none.

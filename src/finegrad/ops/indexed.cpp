@@ -35,7 +35,7 @@ Tensor masked_select(const Tensor& x, const Tensor& mask) {
   return index(expand(x, shape), picks);
 }
 
-Tensor take(const Tensor& x, const Tensor& indices) {
+Tensor take_flat(const Tensor& x, const Tensor& indices) {
   expect_int64("take", indices);
   const Index picks[] = {flatten(indices)};
   return reshape(index(flatten(x), picks), indices.shape());

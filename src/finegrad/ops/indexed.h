@@ -8,7 +8,8 @@ namespace finegrad {
 
 // A replay checks how many elements the mask picks.
 Tensor masked_select(const Tensor& x, const Tensor& mask);
-Tensor take(const Tensor& x, const Tensor& indices);
+// PyTorch's `take`.
+Tensor take_flat(const Tensor& x, const Tensor& indices);
 Tensor take_along_dim(const Tensor& x, const Tensor& indices, std::optional<int64_t> dim = {});
 
 void index_add(const Tensor& x, int64_t dim, const Tensor& indices, const Tensor& values,

@@ -24,21 +24,6 @@ Tensor span_of(const Tensor& start, const Tensor& end) {
 
 }  // namespace
 
-Tensor power(const Tensor& x, Scalar exponent) {
-  const auto value = exponent.as<double>();
-  if (is_floating(x.dtype())) {
-    if (value == 2) return square(x);
-    if (value == 3) return square(x) * x;
-    if (value == 0.5) return sqrt(x);
-    if (value == -0.5) return rsqrt(x);
-    if (value == -1) return reciprocal(x);
-  }
-  const DType dtype = result_type(x, exponent);
-  expect(value >= 0 || is_floating(dtype), "pow", "no negative exponent for integers", value);
-  checked("pow", exponent, dtype);
-  return pow(x, exponent);
-}
-
 Tensor scaled(std::string_view op, const Tensor& x, Scalar factor) {
   const bool is_one = factor.as<double>() == 1;
   if (is_one && factor.dtype() == DType::Int64) return x;

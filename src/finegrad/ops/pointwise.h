@@ -7,9 +7,6 @@
 
 namespace finegrad {
 
-// `pow`, by a cheaper op for the exponents for which PyTorch uses one.
-Tensor power(const Tensor& x, Scalar exponent);
-
 // x times an `alpha` argument of `op`, which must fit its dtype; `x` itself for 1.
 Tensor scaled(std::string_view op, const Tensor& x, Scalar factor);
 

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "finegrad/ops/compose.h"
-#include "finegrad/ops/pointwise.h"
 
 namespace finegrad {
 namespace {
@@ -46,9 +45,9 @@ Tensor vector_norm(const Tensor& x, double order, const Dims& dims, bool keepdim
   if (order == 1) return sum(abs(x), dims, keepdim);
   if (std::isinf(order)) return (order > 0 ? amax : amin)(abs(x), dims, keepdim);
   expect(order > 1, "norm", "an order of at least 1", order);
-  const Tensor total = sum(power(abs(x), order), dims, keepdim);
+  const Tensor total = sum(pow(abs(x), order), dims, keepdim);
   const Tensor vanishes = total == 0;
-  return where(vanishes, 0, power(where(vanishes, 1, total), 1 / order));
+  return where(vanishes, 0, pow(where(vanishes, 1, total), 1 / order));
 }
 
 Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
