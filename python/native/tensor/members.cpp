@@ -110,9 +110,11 @@ Member Member::named(const char* name) {
 
 void add_members(PyTypeObject* type) {
   const nb::handle native(reinterpret_cast<PyObject*>(type));
-  const nb::list classes(torch_tensor_type().attr("__mro__"));
-  for (size_t i = classes.size(); i-- > 0;) {
-    for (const auto [name, original] : nb::dict(classes[i].attr("__dict__"))) {
+  const nb::object classes =
+      nb::builtins()["reversed"](nb::getattr(torch_tensor_type(), "__mro__"));
+  for (const nb::handle base : classes) {
+    const auto attributes = nb::cast<nb::dict>(nb::getattr(base, "__dict__").attr("copy")());
+    for (const auto [name, original] : attributes) {
       if (is_mirrored(nb::str(name).c_str())) {
         nb::setattr(native, name, counterpart(nb::borrow(original)));
       }
