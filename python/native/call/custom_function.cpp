@@ -19,9 +19,13 @@ Known known;
 
 using Objects = std::span<PyObject* const>;
 
-bool contains(Objects objects, PyObject* object) {
-  return std::ranges::find(objects, object) != objects.end();
+// -1 if it is not among them.
+int position_in(Objects objects, PyObject* object) {
+  const auto found = std::ranges::find(objects, object);
+  return found == objects.end() ? -1 : static_cast<int>(found - objects.begin());
 }
+
+bool contains(Objects objects, PyObject* object) { return position_in(objects, object) >= 0; }
 
 // A tuple's items, or else the object alone.
 Objects spread(PyObject* const& object) {
@@ -38,6 +42,13 @@ nb::object take(nb::handle attributes, nb::handle name) {
 Objects items_or_none(const nb::object& sequence) {
   return sequence && is_list_or_tuple(sequence.ptr()) ? items_of(sequence.ptr()) : Objects();
 }
+
+// What went into a function and what came out.
+struct Ends {
+  Objects inputs;
+  Objects outputs;
+  Tensors values;  // of the outputs; undefined for those that get no history
+};
 
 // A value that forward left for backward.
 struct Kept {
@@ -71,10 +82,10 @@ class PythonFunction : public Function {
   }
 
   // Moves the context's tensors into `saved`, so that this can serve later calls.
-  void lift(nb::handle attributes, Objects inputs, Objects outputs, Tensors& saved) {
+  void lift(nb::handle attributes, const Ends& ends, Tensors& saved) {
     const auto keep_all = [&](Objects objects) {
       std::vector<Kept> values;
-      for (PyObject* object : objects) values.push_back(keep(object, inputs, outputs, saved));
+      for (PyObject* object : objects) values.push_back(keep(object, ends, saved));
       return values;
     };
     const nb::object to_save = take(attributes, FINEGRAD_NAME("to_save"));
@@ -119,21 +130,21 @@ class PythonFunction : public Function {
   }
 
  private:
-  Kept keep(PyObject* object, Objects inputs, Objects outputs, Tensors& saved) const {
+  Kept keep(PyObject* object, const Ends& ends, Tensors& saved) const {
     Kept kept;
     const Tensor* value = tensor_of(object);
-    const auto input = std::ranges::find(inputs, object);
+    const int input = position_in(ends.inputs, object);
+    const int output = position_in(ends.outputs, object);
     if (value == nullptr) {
       if (is_traced_) require_constant(object);
       kept.other = nb::borrow(object);
-    } else if (value->requires_grad() && input == inputs.end() && !contains(outputs, object)) {
+    } else if (value->requires_grad() && input < 0 && output < 0) {
       refuse_replay("a custom Function keeps a tensor with a history of its own");
       kept.tensor = *value;
     } else {
       kept.saved = static_cast<int>(saved.size());
-      if (value->requires_grad() && input != inputs.end())
-        kept.input = static_cast<int>(input - inputs.begin());
-      saved.push_back(*value);
+      if (value->requires_grad()) kept.input = input;
+      saved.push_back(output >= 0 && ends.values[output].defined() ? ends.values[output] : *value);
     }
     return kept;
   }
@@ -275,14 +286,18 @@ nb::object record(nb::handle type, const nb::object& context, Objects inputs, Py
   Tensors recorded(outputs.size());
   if (is_recorded) {
     auto function = std::make_shared<PythonFunction>(type, context, inputs, outputs);
-    Tensors saved;
-    function->lift(attributes, inputs, outputs, saved);
-    Tensors values = tensors_of(outputs);
+    Ends ends{inputs, outputs, tensors_of(outputs)};
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (contains(items_or_none(constant), outputs[i])) values[i] = Tensor();
+      Tensor& value = ends.values[i];
+      if (contains(items_or_none(constant), outputs[i])) value = Tensor();
+      // The new values of a written input must not be taken for the input.
+      if (value.defined() && contains(items_or_none(dirty), outputs[i]))
+        value = clone(detach(value));
     }
+    Tensors saved;
+    function->lift(attributes, ends, saved);
     if (is_tracing()) mark_site();
-    recorded = record_function(std::move(function), tensors_of(inputs), values, saved);
+    recorded = record_function(std::move(function), tensors_of(inputs), ends.values, saved);
   }
   if (!PyTuple_Check(result)) return deliver(result, recorded[0], inputs, items_or_none(dirty));
   nb::list delivered;

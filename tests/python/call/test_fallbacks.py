@@ -1,0 +1,154 @@
+"""Ops that finegrad lacks run in PyTorch, with their gradients, aliasing and effects."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import finegrad
+
+from .scenario import ROUNDS, attempt, eager, grads, leaf, like_pytorch, same_gradients
+
+test_one_output = same_gradients(lambda x, w: F.conv1d(x * 2, w).sin(), (2, 6), (3, 2, 3))
+test_several_outputs = same_gradients(lambda x: x.kthvalue(2).values * x.cummax(0)[1])
+test_a_repeated_operand = same_gradients(lambda x: torch.block_diag(x, x, x * 2), (2, 2))
+test_random_draws = same_gradients(lambda x: F.alpha_dropout(x, 0.5, True) * F.rrelu(x, training=True))
+test_a_value_that_steers_python = same_gradients(lambda x: x * x.allclose(x.abs()), (2,))
+test_a_shape_that_values_decide = same_gradients(
+    lambda x: x.sum() * torch.unique(x.detach().round())
+)
+test_half_precision = same_gradients(lambda x: (x.sin().half() * 2).float() * x)
+test_complex_numbers = same_gradients(lambda x: torch.fft.fft(x * 2).abs() * x)
+test_sparse_tensors = same_gradients(lambda x: torch.sparse.mm(x.to_sparse(), x.sin()), (3, 3))
+test_a_view_of_the_storage = same_gradients(lambda x: (x * 2)[1:].as_strided((2,), (2,), 0))
+test_a_numpy_operand = same_gradients(lambda x: x[np.array([1, 1, 3])] * np.float32(2))
+
+
+def test_fallbacks_are_counted_but_queries_are_not():
+    def f(x):
+        assert x.dim_order() == (0,)
+        assert not x.is_mkldnn
+        return torch.special.i0(x) + torch.special.i0(x * 2) + x.half().float()
+
+    f = eager(f)
+    f(leaf())
+    assert finegrad.explain(f).fallbacks == {"special_i0": 2, "half": 1, "float": 1}
+
+
+def test_a_fallback_has_second_derivatives():
+    f = finegrad.jit(lambda x: torch.special.i0(x * x).logcumsumexp(0))
+    assert torch.autograd.gradgradcheck(f, leaf(3, dtype=torch.float64))
+
+
+def write_through_view(x):
+    y = x * 2
+    before = y * 1
+    y.unfold(0, 2, 2)[1] *= 3
+    y.adjoint()[0] += 1
+    return y + before
+
+
+def write_in_place(x):
+    y = x * 0.1
+    row = y[1]
+    assert row.renorm_(2, 0, 0.05) is row
+    y[0].lgamma_()
+    return y
+
+
+def change_shape_in_place(x):
+    y = x * 2
+    row = y[0]
+    y.t_().unsqueeze_(0)
+    row += 1
+    return y
+
+
+def write_complex_view(x):
+    y = x * 2
+    torch.view_as_complex(y).mul_(1j)
+    return y * x
+
+
+def write_to_out(x):
+    empty, sized = torch.empty(0), torch.zeros(2, 4)
+    torch.cummax(x.detach(), 0, out=(empty, torch.empty(0, dtype=torch.long)))
+    torch.special.i0(x.detach(), out=sized[1])
+    return x * empty + sized
+
+
+test_a_view_is_a_view = same_gradients(write_through_view, (4, 4))
+test_a_write_is_a_write = same_gradients(write_in_place, (2, 3, 3))
+test_a_shape_changed_in_place = same_gradients(change_shape_in_place, (2, 3))
+test_a_write_through_another_dtype = same_gradients(write_complex_view, (3, 2))
+test_out_arguments = same_gradients(write_to_out)
+
+
+@like_pytorch
+def test_a_generator_argument(jit):
+    generator = torch.Generator().manual_seed(3)
+    f = jit(lambda x: torch.normal(x, 1.0, generator=generator) * x + torch.empty(4).uniform_())
+    for _ in range(ROUNDS):
+        x = leaf()
+        yield grads(f(x), x), torch.rand(1, generator=generator), torch.rand(1)
+
+
+@like_pytorch
+def test_a_random_leaf(jit):
+    x = jit(lambda: torch.randn(3, requires_grad=True))()
+    yield x, x.is_leaf
+
+
+@like_pytorch
+def test_state_that_an_op_updates(jit):
+    norm, table = nn.InstanceNorm1d(3, track_running_stats=True), nn.Embedding(4, 5, max_norm=1.0)
+    f = jit(lambda x, index: norm(x + table(index)))
+    for _ in range(ROUNDS):
+        x = leaf(2, 3, 5)
+        yield grads(f(x, torch.randint(4, (3,))), x, table.weight), list(norm.buffers())
+
+
+@like_pytorch
+def test_a_sparse_gradient(jit):
+    table = nn.Embedding(4, 2, sparse=True)
+    jit(lambda index: table(index).sum())(torch.tensor([1, 3])).backward()
+    yield table.weight.grad.is_sparse, table.weight.grad.to_dense()
+
+
+@like_pytorch
+def test_an_operand_that_pytorch_would_not_save_may_change(jit):
+    x = leaf(1, 4)
+    y = x * 1
+    padded = jit(lambda y: F.pad(y, (1, 1), mode="circular"))(y)
+    y += 1
+    yield grads(padded, x)
+
+
+@like_pytorch
+def test_errors_are_pytorchs(jit):
+    f = jit(lambda x: attempt(torch.linalg.cholesky_ex, x, check_errors=True) is RuntimeError)
+    for sign in [1.0] * ROUNDS + [-1.0] * ROUNDS + [1.0]:
+        yield f(torch.eye(2) * sign)
+    yield attempt(jit(lambda x: x.lgamma_()), leaf()), attempt(jit(lambda x: x.numpy()), leaf())
+
+
+@like_pytorch
+def test_numpy_shares_memory(jit):
+    @jit
+    def f(x):
+        y = x.detach() * 2
+        y.numpy()[0] = 5
+        return y, copy.deepcopy(y).resize_(2), torch.zeros(2).resize_(6).shape
+
+    for _ in range(ROUNDS):
+        yield f(leaf())
+
+
+@pytest.mark.parametrize("make", [torch.exp, lambda x: x, torch.detach])
+def test_a_tensor_prints_its_values_and_whether_it_has_history(make):
+    x = leaf()
+    got, want = eager(lambda x: repr(make(x)))(x), repr(make(x))
+    assert got.partition("<")[0] == want.partition("<")[0]
