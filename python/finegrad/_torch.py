@@ -113,6 +113,8 @@ GLOBAL_MODULE_HOOKS = (
     _module._global_forward_pre_hooks,
 )
 MEMBERS = {
+    "repr": Tensor.__repr__,
+    "format": Tensor.__format__,
     "grad": _Tensor.grad.__get__,
     "grad=": _Tensor.grad.__set__,
     "grad_fn": _Tensor.grad_fn.__get__,
@@ -245,6 +247,20 @@ class Finegrad(Function):
 
 
 attach = _apply.__get__(None, Finegrad)
+
+
+class Native(Function):
+    """The `grad_fn` that a native tensor shows when it is printed."""
+
+    @staticmethod
+    def forward(_ctx: Any, values: Tensor) -> Tensor:
+        return values.detach()
+
+
+def look_alike(values: Tensor, requires_grad: bool, has_history: bool) -> Any:
+    values.requires_grad_(requires_grad)
+    with torch.enable_grad():
+        return _apply(Native, values) if has_history else values
 
 
 def _unusual_backward(ctx: Any, seeds: Sequence[Any], again: bool) -> Any:

@@ -8,6 +8,7 @@
 
 #include "finegrad/autograd/function.h"
 #include "finegrad/ops/create.h"
+#include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "native/call/leaks.h"
@@ -133,11 +134,17 @@ Tensors record_operation(const nb::object& operation, std::span<const Tensor> in
   }
   if (is_tracing()) trace_routine(std::make_shared<PyTorchRoutine>(operation), values, inputs);
   if (std::ranges::none_of(differentiable, &Tensor::defined)) return values;
-  Tensors saved(inputs.begin(), inputs.end());
+  // PyTorch's own rule may not need an operand, so the caller may change any but a parameter.
+  Tensors kept(inputs.begin(), inputs.end());
+  for (Tensor& input : kept) {
+    const Node* node = input.root().node.get();
+    if (input.storage().lent && !(node != nullptr && node->is_read_only())) input = clone(input);
+  }
+  Tensors saved = kept;
   saved.insert(saved.end(), values.end() - nb::cast<int>(operation.attr("state_count")),
                values.end());
   const Tensors recorded =
-      record_function(std::make_shared<PyTorchFunction>(operation), inputs, differentiable, saved);
+      record_function(std::make_shared<PyTorchFunction>(operation), kept, differentiable, saved);
   for (size_t i = 0; i < values.size(); ++i) {
     if (differentiable[i].defined()) values[i] = recorded[i];
   }

@@ -2,6 +2,7 @@
 // PyTorch runs the member on its own tensors.
 #include "native/call/members.h"
 
+#include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
 #include "native/call/fallback.h"
@@ -152,7 +153,28 @@ nb::object get_retains_grad(nb::handle /*function*/, const Arguments& arguments)
   return inner_tensor(self) == nullptr ? nb::object() : nb::bool_(!retained_by(self).is_none());
 }
 
+// `repr` and `format`, which show whether a tensor has a history.
+nb::object describe(nb::handle function, const Arguments& arguments) {
+  PyObject* self = arguments.values[0];
+  const Tensor* value = tensor_of(self);
+  if (value != nullptr) observe(*value);
+  const Tensor* inner = inner_tensor(self);
+  if (inner == nullptr)
+    return is_settled(self) ? call_unwrapped(function, arguments) : nb::object();
+  nb::object shown;
+  {
+    const Quiet quiet;
+    shown = pytorch.module.attr("look_alike")(export_tensor(*inner), inner->requires_grad(),
+                                              inner_result(self) != nullptr);
+  }
+  std::vector<PyObject*> values(all_of(arguments).begin(), all_of(arguments).end());
+  values[0] = shown.ptr();
+  return call_unwrapped(function, {values.data(), arguments.count, arguments.keywords});
+}
+
 constexpr Row kRows[] = {
+    {"repr", describe},
+    {"format", describe},
     {"grad", get_grad},
     {"grad=", set_grad},
     {"grad_fn", get_grad_fn},
