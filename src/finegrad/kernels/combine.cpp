@@ -14,7 +14,7 @@ using Pair = Nest<2>;
 // The most elements in a tile that needs no buffer.
 constexpr int64_t kDirectTileSize = 16 * kTileSize;
 // The most tiles that are added to one element in a row, before a sum is halved.
-constexpr int64_t kLongestChain = 32;
+constexpr int64_t kLongestChain = 16;
 
 bool reduces(const Pair& nest, int loop) {
   return nest.loops[loop].size > 1 && nest.stride(loop, 0) == 0;
@@ -33,11 +33,13 @@ bool may_collide(const Pair& nest) {
   return false;
 }
 
+void merge_tile(Write write, const Pair::Patches& patches) {
+  TileBuffer buffer;
+  patches[0].store(write, patches[1].read(buffer));
+}
+
 void merge_tiles(Write write, const Pair& nest, TileShape shape) {
-  nest.for_each_tile(shape, [write](const Pair::Patches& patches) {
-    TileBuffer buffer;
-    patches[0].store(write, patches[1].read(buffer));
-  });
+  nest.for_each_tile(shape, [write](const Pair::Patches& patches) { merge_tile(write, patches); });
 }
 
 // A tile in the order of the loops, and a large one if the source needs no buffer.
@@ -108,7 +110,6 @@ class Partials {
 
 // The outermost loop along which to halve a sum whose chain of additions is too long, or -1.
 int loop_to_halve(const Pair& nest, TileShape shape) {
-  if (nest.numel <= kLongestChain || (nest.rank == 2 && nest.numel <= kTileSize)) return -1;
   int outermost = -1;
   int64_t chain = 1;
   for (int i = 0; i < nest.rank; ++i) {
@@ -157,17 +158,22 @@ void reduce(Write write, const Pair& nest) {
 
 void combine(Write write, const Array& out, const Array& in) {
   if (out.layout->numel == 0 || in.layout->numel == 0) return;
+  if (Pair::Patches patches; as_one_tile<2>({&out, &in}, patches))
+    return merge_tile(write, patches);
   const bool ordered = write == Write::Store || write == Write::Add;
   Pair nest({&out, &in}, ordered ? -1 : 1);
   bool reduction = false;
   for (int i = 0; i < nest.rank; ++i) reduction |= reduces(nest, i);
+  if (!ordered) nest.enlarge_tile();
   if (reduction && !ordered) return reduce(write, nest);
   if (reduction || nest.numel <= kTileSize || may_collide(nest)) {
     return merge_tiles(write, nest, source_tile(nest));
   }
   nest = Pair({&out, &in}, 0);
-  const TileShape shape = nest.stride(0, 1) > 1 ? nest.arrange_tile() : source_tile(nest);
-  nest.share(1, [&](const Pair& part) { merge_tiles(write, part, shape); });
+  nest.share(1, [write](Pair part) {
+    const TileShape shape = part.stride(0, 1) > 1 ? part.arrange_tile() : source_tile(part);
+    merge_tiles(write, part, shape);
+  });
 }
 
 }  // namespace finegrad::kernels

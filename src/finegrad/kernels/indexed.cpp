@@ -46,6 +46,9 @@ void take_tile(const Triple::Patches& patches) {
 
 void take(const Array& out, const Array& from, const Array& offsets) {
   if (out.layout->numel == 0) return;
+  if (Triple::Patches patches; as_one_tile<3>({&out, &from, &offsets}, patches)) {
+    return take_tile(patches);
+  }
   const Triple nest({&out, &from, &offsets}, 0);
   nest.share(nest.stride(0, 2) == 0 ? 1 : 4,
              [](const Triple& part) { part.for_each_tile(part.ordered_tile(), take_tile); });
@@ -53,12 +56,16 @@ void take(const Array& out, const Array& from, const Array& offsets) {
 
 void put(Write write, const Array& out, const Array& offsets, const Array& in) {
   if (out.layout->numel == 0) return;
-  const Triple nest({&out, &offsets, &in});
-  nest.for_each_tile(nest.ordered_tile(), [write](const Triple::Patches& patches) {
+  const auto put_tile = [write](const Triple::Patches& patches) {
     int64_t table[kTileSize];
     TileBuffer buffer;
     moved(patches[0], patches[1], table).store(write, patches[2].read(buffer));
-  });
+  };
+  if (Triple::Patches patches; as_one_tile<3>({&out, &offsets, &in}, patches)) {
+    return put_tile(patches);
+  }
+  const Triple nest({&out, &offsets, &in});
+  nest.for_each_tile(nest.ordered_tile(), put_tile);
 }
 
 }  // namespace finegrad::kernels

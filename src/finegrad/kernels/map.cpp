@@ -16,6 +16,7 @@ void map_tile(MapKernel kernel, const std::array<Patch, N>& patches) {
   TileBuffer buffers[N];
   const void* in[3] = {};
   unsigned uniform = 0;
+#pragma GCC unroll 3
   for (size_t k = 1; k < N; ++k) {
     const bool repeats = patches[k].has_stride(0);
     uniform |= unsigned{repeats} << (k - 1);
@@ -29,8 +30,7 @@ void map_tile(MapKernel kernel, const std::array<Patch, N>& patches) {
 }
 
 // Within one dtype, loading or storing the tile is the whole copy.
-void copy_tile(const Nest<2>::Patches& patches) {
-  const auto& [out, in] = patches;
+void copy_tile(const Patch& out, const Patch& in) {
   if (out.has_stride(1)) return in.load(out.data);
   TileBuffer buffer;
   out.store(Write::Store, in.read(buffer));
@@ -45,20 +45,19 @@ bool has_long_rows(const Nest<N>& nest) {
   return nest.stride(0, 0) == 1 && nest.loops[0].size >= 64;
 }
 
-template <int N>
+template <size_t N>
 void map_arrays(Op op, const std::array<const Array*, N>& operands) {
   const DType dtype = operands[N - 1]->dtype;
   const MapKernel kernel = map_kernel(op, operands[0]->dtype, dtype);
+  const bool copies = op == Op::Copy && operands[0]->dtype == dtype;
+  const auto run_tile = [&](const std::array<Patch, N>& patches) {
+    copies ? copy_tile(patches[0], patches[1]) : map_tile(kernel, patches);
+  };
+  if (std::array<Patch, N> patches; as_one_tile(operands, patches)) return run_tile(patches);
   Nest<N> nest(operands, 0);
   const TileShape shape =
       has_long_rows(nest) ? TileShape{1, nest.loops[0].size} : nest.arrange_tile();
-  nest.share(cost_of(op, dtype), [&](const Nest<N>& part) {
-    if constexpr (N == 2) {
-      if (op == Op::Copy && operands[0]->dtype == dtype)
-        return part.for_each_tile(shape, copy_tile);
-    }
-    part.for_each_tile(shape, [&](const auto& patches) { map_tile(kernel, patches); });
-  });
+  nest.share(cost_of(op, dtype), [&](const Nest<N>& part) { part.for_each_tile(shape, run_tile); });
 }
 
 // Runs the kernel once if every operand is a short row or a single element.

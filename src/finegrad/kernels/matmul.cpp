@@ -13,9 +13,10 @@
 namespace finegrad::kernels {
 namespace {
 
-// Counts of multiply-adds: up to the first, copying an operand costs more than SIMD saves, and from
-// the second on, packing or a library call pays.
+// Counts of multiply-adds. Up to kTiny, copying an operand costs more than SIMD saves; up to kSmall
+// the operands stay in the cache; from kLarge on, packing or a library call pays.
 constexpr int64_t kTiny = 64;
+constexpr int64_t kSmall = int64_t{1} << 15;
 constexpr int64_t kLarge = int64_t{1} << 20;
 // With fewer rows, columns or terms than this, a product is bound by memory.
 constexpr int64_t kThin = 16;
@@ -86,18 +87,21 @@ struct Product {
   }
 };
 
-template <class T>
-void plain_loop(const Product<T>& p) {
-  const auto [m, n, k] = p.shape;
+// kTerms is k if that is known.
+template <class T, int kTerms = 0>
+void plain_loop(const ProductShape& shape, const Matrix& out, const Matrix& a, const Matrix& b,
+                bool add) {
   using Number = Wrapping<T>;
-  for (int64_t i = 0; i < m; ++i) {
-    for (int64_t j = 0; j < n; ++j) {
-      const auto* a = static_cast<const Number*>(from<T>(p.a, i, 0).data);
-      const auto* b = static_cast<const Number*>(from<T>(p.b, 0, j).data);
-      auto* out = static_cast<Number*>(from<T>(p.out, i, j).data);
+  const int64_t k = kTerms != 0 ? kTerms : shape.k;
+  for (int64_t i = 0; i < shape.m; ++i) {
+    for (int64_t j = 0; j < shape.n; ++j) {
+      const auto* row = static_cast<const Number*>(a.data) + i * a.row_stride;
+      const auto* column = static_cast<const Number*>(b.data) + j * b.column_stride;
+      auto* to = static_cast<Number*>(out.data) + i * out.row_stride + j * out.column_stride;
       Number sum = 0;
-      for (int64_t t = 0; t < k; ++t) sum += a[t * p.a.column_stride] * b[t * p.b.row_stride];
-      *out = p.add ? *out + sum : sum;
+#pragma GCC unroll 4
+      for (int64_t t = 0; t < k; ++t) sum += row[t * a.column_stride] * column[t * b.row_stride];
+      *to = add ? *to + sum : sum;
     }
   }
 }
@@ -160,17 +164,15 @@ void take_dots(const Product<T>& p) {
 }
 
 // Whether summing across lanes for each result costs less than transposing `b`.
-template <class T>
-bool suits_dots(const Product<T>& p) {
-  const auto [m, n, k] = p.shape;
-  return p.b.row_stride == 1 && k >= 8 && (m == 1 || 4 * m <= k || n < 4);
+bool suits_dots(const ProductShape& shape, const Matrix& b) {
+  return b.row_stride == 1 && shape.k >= 8 && (5 * shape.m <= shape.k || shape.n < 4);
 }
 
 // For a product that is small or thin.
 template <class T>
 void in_registers(const Product<T>& p) {
   const auto [m, n, k] = p.shape;
-  if (suits_dots(p)) return take_dots(p);
+  if (suits_dots(p.shape, p.b)) return take_dots(p);
   if (p.b.column_stride == 1 && (n >= 4 || k < 16)) return add_rows(p);
   const pool::Buffer buffer = scratch<T>(k * n);
   if (n >= 4 || k < 16) return add_rows(p.with_packed_b(buffer));
@@ -180,19 +182,19 @@ void in_registers(const Product<T>& p) {
 // Packs a block of `a` for the second cache, and passes it by strips of `b` that fit the first.
 template <class T>
 void in_blocks(const Product<T>& whole) {
-  constexpr int64_t kDepth = 192;
   constexpr int64_t kHeight = 128;
   const int64_t width = active_products.strip_bytes / int64_t{sizeof(T)};
   const auto [m, n, k] = whole.shape;
-  const pool::Buffer block = scratch<T>(kHeight * kDepth);
-  const pool::Buffer strips = scratch<T>(kDepth * n);
-  for (int64_t t = 0; t < k; t += kDepth) {
-    const Product<T> slab = whole.terms(t, kDepth);
+  const int64_t depth = std::min<int64_t>(k, 192);
+  const pool::Buffer block = scratch<T>(kHeight * depth);
+  const pool::Buffer strips = scratch<T>(depth * n);
+  for (int64_t t = 0; t < k; t += depth) {
+    const Product<T> slab = whole.terms(t, depth);
     for (int64_t i = 0; i < m; i += kHeight) {
       const Product<T> band = slab.rows(i, kHeight).with_packed_a(block);
       for (int64_t j = 0; j < n; j += width) {
         Product<T> p = band.columns(j, width);
-        T* strip = reinterpret_cast<T*>(strips.data()) + j * kDepth;
+        T* strip = reinterpret_cast<T*>(strips.data()) + j * depth;
         p.b = i == 0 ? pack<T>(strip, p.b, p.shape.k, p.shape.n) : Matrix{strip, p.shape.n, 1};
         p.run(active_products.by_rows[p.kDType]);
       }
@@ -228,9 +230,9 @@ void run_large(const Product<T>& p, int threads) {
 template <class T>
 void run_oriented(const Product<T>& p) {
   const auto [m, n, k] = p.shape;
-  if (p.work() <= kLarge / 16) return in_registers(p);
+  if (p.work() <= kSmall) return in_registers(p);
   const int64_t traffic = m * k + k * n + m * n;
-  const int threads = threads_for((p.work() / 16 + traffic) * int64_t{sizeof(T)} / 8);
+  const int threads = threads_for((p.work() / 8 + traffic) * int64_t{sizeof(T)} / 8);
   if (p.work() >= kLarge && std::min({m, n, k}) >= kThin) return run_large(p, threads);
   // Sharing the terms gives each thread its own rows of `b`, if those are what is contiguous.
   const bool few_results = m * n < kThin * threads || (m < kThin && p.b.column_stride == 1);
@@ -252,10 +254,6 @@ bool prefers_transpose(const Product<T>& p) {
 
 template <class T>
 void run_real(const Product<T>& given) {
-  const bool ready =
-      given.out.column_stride == 1 && given.b.column_stride == 1 && given.shape.n >= 4;
-  if (given.work() <= kTiny && (!ready || given.shape.k == 0)) return plain_loop(given);
-  if (ready && given.work() <= 16 * kTiny) return given.run(active_products.by_rows[given.kDType]);
   const Product<T> p = prefers_transpose(given) ? given.transpose() : given;
   const auto [m, n, k] = p.shape;
   if ((p.out.column_stride == 1 || n == 1) && (p.out.row_stride >= n || m == 1)) {
@@ -266,20 +264,47 @@ void run_real(const Product<T>& given) {
   p.deliver(result.data(), p.add ? Write::Add : Write::Store);
 }
 
+// The kernel that can take a small product just as it is, if there is one.
+ProductKernel direct_kernel(DType dtype, const ProductShape& shape, const Matrix& out,
+                            const Matrix& a, const Matrix& b) {
+  if (out.column_stride != 1 && shape.n != 1) return nullptr;
+  const int index = static_cast<int>(dtype);
+  if (b.column_stride == 1 && shape.n >= 4) return active_products.by_rows[index];
+  return a.column_stride == 1 && suits_dots(shape, b) ? active_products.by_dots[index] : nullptr;
+}
+
 template <class T>
-void run_integer(const Product<T>& p) {
-  share(p, threads_for(2 * p.work()), plain_loop<T>);
+void multiply(const ProductShape& shape, const Matrix& out, const Matrix& a, const Matrix& b,
+              bool add) {
+  const int64_t work = shape.m * shape.n * shape.k;
+  if constexpr (std::is_floating_point_v<T>) {
+    if (work > 0 && work <= kSmall) {
+      if (shape.n == 1 && shape.m >= 4) {
+        return multiply<T>({1, shape.m, shape.k}, transposed(out), transposed(b), transposed(a),
+                           add);
+      }
+      const ProductKernel kernel = direct_kernel(dtype_of<T>, shape, out, a, b);
+      if (kernel != nullptr) return kernel(shape, out, a, b, add);
+    }
+    if (work > kTiny) return run_real<T>({shape, out, a, b, add});
+    if (shape.k == 2) return plain_loop<T, 2>(shape, out, a, b, add);
+    if (shape.k == 3) return plain_loop<T, 3>(shape, out, a, b, add);
+    if (shape.k == 4) return plain_loop<T, 4>(shape, out, a, b, add);
+  } else if (work > kSmall) {
+    return share<T>({shape, out, a, b, add}, threads_for(2 * work),
+                    [](const Product<T>& part) { part.run(plain_loop<T>); });
+  }
+  plain_loop<T>(shape, out, a, b, add);
 }
 
 }  // namespace
 
 void matmul(DType dtype, const ProductShape& shape, const Matrix& out, const Matrix& a,
             const Matrix& b, bool add) {
-  if (shape.m == 0 || shape.n == 0) return;
-  if (dtype == DType::Float32) return run_real<float>({shape, out, a, b, add});
-  if (dtype == DType::Float64) return run_real<double>({shape, out, a, b, add});
-  if (dtype == DType::Int64) return run_integer<int64_t>({shape, out, a, b, add});
-  run_integer<int32_t>({shape, out, a, b, add});
+  if (dtype == DType::Float32) return multiply<float>(shape, out, a, b, add);
+  if (dtype == DType::Float64) return multiply<double>(shape, out, a, b, add);
+  if (dtype == DType::Int64) return multiply<int64_t>(shape, out, a, b, add);
+  multiply<int32_t>(shape, out, a, b, add);
 }
 
 }  // namespace finegrad::kernels

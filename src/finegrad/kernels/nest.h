@@ -42,6 +42,34 @@ struct Patch {
   }
 };
 
+// Operands of at most two dimensions that fit one tile need no loops. Returns whether these do,
+// and if so describes them in `patches`.
+template <size_t N>
+bool as_one_tile(const std::array<const Array*, N>& operands, std::array<Patch, N>& patches) {
+  int64_t height = 1;
+  int64_t width = 1;
+  const auto stride_of = [](const LayoutData& layout, int dim, int64_t& size) -> int64_t {
+    if (dim < 0 || layout.sizes[dim] == 1) return 0;
+    size = layout.sizes[dim];
+    return layout.strides[dim];
+  };
+#pragma GCC unroll 4
+  for (size_t k = 0; k < N; ++k) {
+    const LayoutData& layout = *operands[k]->layout;
+    if (layout.rank() > 2) return false;
+    patches[k] = {operands[k]->data,
+                  operands[k]->dtype,
+                  {0, stride_of(layout, layout.rank() - 2, height), nullptr},
+                  {0, stride_of(layout, layout.rank() - 1, width), nullptr}};
+  }
+#pragma GCC unroll 4
+  for (Patch& patch : patches) {
+    patch.rows.count = height;
+    patch.columns.count = width;
+  }
+  return height * width <= kTileSize;
+}
+
 struct TileShape {
   int64_t rows;
   int64_t columns;
@@ -111,7 +139,7 @@ struct Nest {
   // Calls `f(part)` on as many threads as `cost` for each element pays for.
   template <class F>
   void share(int64_t cost, const F& f) const {
-    const int threads = numel <= kTileSize ? 1 : threads_for(numel * cost);
+    const int threads = threads_for(numel * cost);
     if (threads == 1) return f(*this);
     const int loop = loop_to_share(threads);
     parallel_for(loops[loop].size, threads,
@@ -125,18 +153,27 @@ struct Nest {
     return {width * loops[1].size <= limit ? loops[1].size : limit / width, width};
   }
 
+  // Where the two inner loops make too small a tile, lets the rows run along the longest loop.
+  void enlarge_tile() {
+    if (loops[0].size * loops[1].size > 64) return;
+    const auto shorter = [](const Loop& a, const Loop& b) { return a.size < b.size; };
+    Loop* longest = std::max_element(loops + 1, loops + rank, shorter);
+    std::rotate(loops + 1, longest, longest + 1);
+  }
+
   // If an operand is read across its lines, makes the rows run along them and returns a squarer
   // tile, which uses all of each cache line that it touches.
   TileShape arrange_tile() {
     constexpr int64_t kSide = 32;
     for (int k = 0; k < N && numel > kTileSize; ++k) {
       for (int i = 1; i < rank; ++i) {
-        if (stride(0, k) <= 1 || stride(i, k) != 1 || loops[i].size < 4) continue;
+        if (stride(0, k) <= 1 || stride(i, k) != 1 || loops[i].size < kSide / 2) continue;
         std::rotate(loops + 1, loops + i, loops + i + 1);
         const int64_t width = std::min(loops[0].size, kTileSize / std::min(loops[1].size, kSide));
         return {kTileSize / width, width};
       }
     }
+    enlarge_tile();
     return ordered_tile();
   }
 

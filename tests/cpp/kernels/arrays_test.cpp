@@ -215,6 +215,7 @@ TEST_P(Arrays, CombinesAndReducesOverAnyLayouts) {
 }
 
 TEST(LargeArrays, AreSharedAmongThreads) {
+  const ThreadCount threads(5);
   check_map<float>({3, 301, 299});
   for (const Dims& kept : {Dims{}, Dims{700, 1, 1}, Dims{33, 1}, Dims{700, 1, 23}, Dims{23}}) {
     const Layout source = Layout::contiguous({700, 33, 23});
@@ -222,9 +223,11 @@ TEST(LargeArrays, AreSharedAmongThreads) {
     check_combine<int32_t>(Write::Min, random_layout(kept), source);
   }
   check_combine<double>(Write::Add, random_layout({600, 500}), Layout({600, 500}, {1, 600}));
+  check_combine<double>(Write::Sum, Layout({9, 40000}, {40001, 1}), random_layout({9, 40000}));
 }
 
 TEST(LargeArrays, SumIntoADestinationThatOverlapsItself) {
+  const ThreadCount threads(5);
   check_combine<float>(Write::Sum, Layout({600, 500}, {1, 1}), Layout::contiguous({600, 500}));
   check_combine<float>(Write::Sum, Layout({90, 90, 70}, {2, 0, 3}), random_layout({90, 90, 70}));
 }

@@ -94,7 +94,8 @@ TEST_P(Products, SmallOnesMatchTheLoopForAnyStrides) {
 }
 
 TEST_P(Products, LargeAndThinOnesMatchTheLoopForAnyStrides) {
-  const ProductShape shapes[] = {{131, 101, 203}, {1, 1, 200003}, {1, 701, 503}, {701, 1, 503},
+  const ThreadCount threads(3);
+  const ProductShape shapes[] = {{171, 131, 203}, {1, 1, 300007}, {1, 701, 503}, {701, 1, 503},
                                  {601, 503, 1},   {3, 40001, 5},  {40001, 3, 5}, {5, 3, 40001}};
   for (const ProductShape& shape : shapes) {
     for (const int orders : {1, 2, 4, kOrders}) {
@@ -124,6 +125,11 @@ TEST(Threads, AreNotUsedForLittleWorkOrInsideAParallelLoop) {
   parallel_for(2, 2, [](int64_t, int64_t) { EXPECT_EQ(threads_for(int64_t{1} << 40), 1); });
 }
 
+TEST(Threads, AreAsManyAsOpenMpAllows) {
+  const ThreadCount threads(3);
+  EXPECT_EQ(threads_for(int64_t{1} << 40), 3);
+}
+
 TEST(Threads, CoverEachIndexOnce) {
   for (const int threads : {1, 2, 3, 50}) {
     std::vector<int> visits(37);
@@ -142,6 +148,7 @@ TEST(Threads, PassAnExceptionToTheCaller) {
 }
 
 TEST(Threads, DoNotHangAForkedChild) {
+  const ThreadCount threads(2);
   const auto products = [] {
     return random_product<float>({200, 200, 200}, 1) && random_product<float>({1, 900, 900}, 1);
   };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <omp.h>
 
 #include <cmath>
 #include <functional>
@@ -23,6 +24,17 @@ class OnEachTarget : public testing::TestWithParam<std::string> {
   class Suite : public OnEachTarget {};                                    \
   INSTANTIATE_TEST_SUITE_P(Simd, Suite, testing::ValuesIn(simd_targets()), \
                            [](const auto& test) { return test.param; })
+
+// Sets the thread count while it lives, so that work is divided alike on every machine.
+class ThreadCount {
+ public:
+  explicit ThreadCount(int count) { omp_set_num_threads(count); }
+  ThreadCount(const ThreadCount&) = delete;
+  ~ThreadCount() { omp_set_num_threads(before_); }
+
+ private:
+  int before_ = omp_get_max_threads();
+};
 
 // Unlike a vector, this also holds bools as bytes.
 template <class T>

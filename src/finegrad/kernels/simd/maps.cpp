@@ -21,16 +21,12 @@ struct MapStep {
   Operand<T> y;
 
   template <class P>
-  HWY_INLINE auto value(int64_t i) const {
-    if constexpr (info(kOp).arity == 1) {
-      return Value<kOp>::of(x.template at<P>(i));
-    } else {
-      return Value<kOp>::of(x.template at<P>(i), y.template at<P>(i));
-    }
-  }
-  template <class P>
   HWY_INLINE void at(int64_t i) const {
-    value<P>(i).store(out + i);
+    if constexpr (info(kOp).arity == 1) {
+      Value<kOp>::of(x.template at<P>(i)).store(out + i);
+    } else {
+      Value<kOp>::of(x.template at<P>(i), y.template at<P>(i)).store(out + i);
+    }
   }
 };
 
@@ -39,40 +35,61 @@ template <Op kOp, class T>
 constexpr bool kUnrolled = kFull<T> != 1 && (kOp == Op::Copy || kOp == Op::Add || kOp == Op::Sub ||
                                              kOp == Op::Mul || kOp == Op::Div);
 
-// Runs four vectors at a time with `uniform` known, and returns how far it got.
-template <unsigned kUniform, Op kOp, class T>
-HWY_INLINE int64_t run_unrolled(MapStep<kOp, T> step, int64_t n) {
-  using P = Pack<T, kFull<T>>;
-  step.x.uniform = (kUniform & 1) != 0;
-  step.y.uniform = (kUniform & 2) != 0;
-  int64_t i = 0;
-  for (; i + 4 * P::kCount <= n; i += 4 * P::kCount) {
-    P values[4];
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < 4; ++j) values[j] = step.template value<P>(i + j * P::kCount);
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < 4; ++j) values[j].store(step.out + i + j * P::kCount);
-  }
-  return i;
+template <bool kUniform, class P>
+HWY_INLINE P read(const void* from, int64_t i) {
+  const auto* data = static_cast<const typename P::Type*>(from);
+  return kUniform ? P(*data) : P::load(data + i);
 }
+
+// A step that knows which operands are uniform, and so does no more than the op needs.
+template <Op kOp, class T, unsigned kUniform>
+struct LeanStep {
+  T* out;
+  const void* x;
+  const void* y;
+
+  template <class P>
+  HWY_INLINE P value(int64_t i) const {
+    if constexpr (kOp == Op::Copy) {
+      return read<kUniform != 0, P>(x, i);
+    } else {
+      return Value<kOp>::of(read<(kUniform & 1) != 0, P>(x, i), read<(kUniform & 2) != 0, P>(y, i));
+    }
+  }
+  template <class P>
+  HWY_INLINE void at(int64_t i) const {
+    value<P>(i).store(out + i);
+  }
+
+  // All results come before any store, so the places may repeat even when `out` is an operand.
+  template <class P, class... Index>
+  HWY_INLINE void at_all(Index... i) const {
+    const P values[] = {value<P>(i)...};
+    const P* next = values;
+    (next++->store(out + i), ...);
+  }
+
+  HWY_INLINE void run(int64_t n) const {
+    constexpr int64_t kLanes = kFull<T>;
+    if (n >= 1 && n <= 3) return at_all<Pack<T, 1>>(0, n / 2, n - 1);
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= n; i += 4 * kLanes) {
+      at_all<Pack<T, kLanes>>(i, i + kLanes, i + 2 * kLanes, i + 3 * kLanes);
+    }
+    if (i < n) for_each_pack<T>(i, n, *this);
+  }
+};
 
 template <Op kOp, class T>
 void map(void* out, const void* x, const void* y, const void* /*z*/, int64_t n, unsigned uniform) {
   using Step = MapStep<kOp, T>;
-  const Step step{static_cast<typename Step::Result*>(out), {x, uniform & 1}, {y, uniform & 2}};
-  int64_t done = 0;
+  auto* to = static_cast<typename Step::Result*>(out);
   if constexpr (kUnrolled<kOp, T>) {
-    if (n == 1) return step.template at<Pack<T, 1>>(0);
-    if (uniform == 0) {
-      done = run_unrolled<0>(step, n);
-    } else if (uniform == 1) {
-      done = run_unrolled<1>(step, n);
-    } else if (uniform == 2 && info(kOp).arity == 2) {
-      done = run_unrolled<2>(step, n);
-    }
-    if (done == n) return;
+    if (HWY_LIKELY(uniform == 0)) return LeanStep<kOp, T, 0>{to, x, y}.run(n);
+    if (uniform == 1 || kOp == Op::Copy) return LeanStep<kOp, T, 1>{to, x, y}.run(n);
+    if (uniform == 2) return LeanStep<kOp, T, 2>{to, x, y}.run(n);
   }
-  for_each_pack<T>(done, n, step);
+  for_each_pack<T>(0, n, Step{to, {x, uniform & 1}, {y, info(kOp).arity == 2 ? uniform & 2 : 0}});
 }
 
 template <class T>
@@ -84,8 +101,7 @@ struct WhereStep {
 
   template <class P>
   HWY_INLINE void at(int64_t i) const {
-    const auto mask =
-        condition.uniform ? P(*condition.data) == 1 : load_mask<P>(condition.data + i);
+    const auto mask = to_mask<T>(condition.template at<Pack<bool, P::kCount>>(i));
     where(mask, x.template at<P>(i), y.template at<P>(i)).store(out + i);
   }
 };

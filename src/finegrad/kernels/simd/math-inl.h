@@ -242,7 +242,15 @@ HWY_INLINE P cos(P x) {
 
 template <class P>
 HWY_INLINE P erf(P x) {
-  return by_lane(std::erf, x);
+  if constexpr (std::is_same_v<typename P::Type, float>) {
+    const P size = abs(x);
+    const P near = mul_add(size, polynomial(x * x, kErfNear), size);
+    const auto [shifted, rest] = split_exp(polynomial(where(size > 4, 3, size - 1), kErfFar));
+    const P scale = power_of_two(shifted);
+    return copysign(where(size < 1, near, 1 - mul_add(scale, rest, scale)), x);
+  } else {
+    return by_lane(std::erf, x);
+  }
 }
 
 template <class T>
@@ -254,6 +262,8 @@ template <class P>
 HWY_INLINE P pow(P x, Like<P> y) {
   if (all(y == 2)) return x * x;
   if constexpr (P::kReal) {
+    const auto unusual = (y != 2) & (y != 3) & (abs(y) != 1) & (abs(y) != 0.5);
+    if (all(unusual)) return by_lane(std::pow, x, y);
     if (all(y == 1)) return x;
     if (all(y == 3)) return x * x * x;
     if (all(y == -1)) return 1 / x;

@@ -25,9 +25,12 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <class T>
 using Lane = std::conditional_t<std::is_same_v<T, bool>, int8_t, T>;
 
-// The lanes in a full vector, and in one of 128 bits.
+// The lanes in a full vector, and in those of 256 and 128 bits if it is that wide. Sums across
+// lanes use the medium one, which more short rows fill.
 template <class T>
 inline constexpr int kFull = HWY_LANES(Lane<T>);
+template <class T>
+inline constexpr int kMedium = HWY_MIN(kFull<T>, int{32 / sizeof(T)});
 template <class T>
 inline constexpr int kShort = HWY_MIN(kFull<T>, int{16 / sizeof(T)});
 
@@ -131,13 +134,12 @@ HWY_INLINE Pack<T, N> where(Mask<T, N> mask, Like<Pack<T, N>> yes, Like<Pack<T, 
   return hn::IfThenElse(mask.raw, yes.raw, no.raw);
 }
 
-// The mask of `P::kCount` bools.
-template <class P>
-HWY_INLINE typename P::M load_mask(const bool* from) {
-  using T = typename P::Type;
-  using D = typename P::D;
-  const Tag<hwy::MakeUnsigned<Lane<T>>, P::kCount> wide;
-  const auto bytes = hn::LoadU(hn::Rebind<uint8_t, D>(), reinterpret_cast<const uint8_t*>(from));
+// The mask for lanes of T that are as many as `bools`.
+template <class T, int N>
+HWY_INLINE Mask<T, N> to_mask(Pack<bool, N> bools) {
+  using D = Tag<T, N>;
+  const Tag<hwy::MakeUnsigned<Lane<T>>, N> wide;
+  const auto bytes = hn::BitCast(Tag<uint8_t, N>(), bools.raw);
   auto flags = hn::Zero(wide);
   if constexpr (sizeof(T) == 1) {
     flags = bytes;
@@ -167,17 +169,25 @@ HWY_INLINE Pack<T, N> by_lane(Like<T (*)(T, T)> f, Pack<T, N> x, Pack<T, N> y) {
   return Pack<T, N>::load(xs);
 }
 
-// Combines the lanes of `x` in pairs with `F::merge`, until one is left.
-template <class F, class T, int N>
-HWY_INLINE Pack<T, 1> merge_lanes(Pack<T, N> x) {
-  if constexpr (N == 1) {
+// Combines the lanes of `x` in pairs with `F::merge`, until kLeft remain.
+template <class F, int kLeft = 1, class T, int N>
+HWY_INLINE Pack<T, kLeft> merge_lanes(Pack<T, N> x) {
+  if constexpr (N == kLeft) {
     return x;
   } else {
     using Half = Pack<T, N / 2>;
     const typename Half::D half;
-    // Unqualified, because the scalar target does not declare UpperHalf.
-    return merge_lanes<F>(F::merge(Half(LowerHalf(half, x.raw)), Half(UpperHalf(half, x.raw))));
+    // Unqualified, here and in `zip`, because the scalar target does not declare them all.
+    const Half merged = F::merge(Half(LowerHalf(half, x.raw)), Half(UpperHalf(half, x.raw)));
+    return merge_lanes<F, kLeft>(merged);
   }
+}
+
+// The lanes of two short packs in turn: those of their lower halves, or of their upper halves.
+template <bool kUpper, class P>
+HWY_INLINE P zip(P x, P y) {
+  if constexpr (kUpper) return InterleaveUpper(typename P::D(), x.raw, y.raw);
+  return InterleaveLower(typename P::D(), x.raw, y.raw);
 }
 
 // Covers [i, n) with calls `step.at<P>(i)`: full vectors, a short one, then single lanes. Nothing

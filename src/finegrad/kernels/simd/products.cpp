@@ -42,9 +42,9 @@ struct Product {
         add(accumulate) {}
 
   template <class P>
-  HWY_INLINE void write(int64_t row, int64_t column, P value) const {
+  HWY_INLINE void write(int64_t row, int64_t column, P value, bool again = false) const {
     T* to = out + row * out_row + column;
-    (add ? P::load(to) + value : value).store(to);
+    (add || again ? P::load(to) + value : value).store(to);
   }
 };
 
@@ -135,35 +135,60 @@ HWY_INLINE void dot_step(const Product<T>& p, const T* a, const T* b, P* sums) {
   }
 }
 
-// Computes kRows by kColumns dots. A small block sums in several chains, to hide their latency.
-template <int kRows, int kColumns, class T>
-HWY_INLINE void dot_block(const Product<T>& p, int64_t row, int64_t column) {
-  using P = Pack<T, kFull<T>>;
+// Lane i of the result is the sum of the lanes of sums[i].
+template <int kCount, class T, int N>
+HWY_INLINE Pack<T, kCount> totals(const Pack<T, N>* sums) {
+  Pack<T, kCount> parts[kCount];
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) parts[i] = merge_lanes<Addition, kCount>(sums[i]);
+  if constexpr (kCount != 1) {
+#pragma GCC unroll 2
+    for (int half = kCount / 2; half > 0; half /= 2) {
+#pragma GCC unroll 2
+      for (int i = 0; i < half; ++i) {
+        parts[i] = zip<false>(parts[i], parts[i + half]) + zip<true>(parts[i], parts[i + half]);
+      }
+    }
+  }
+  return parts[0];
+}
+
+// Computes kRows by kColumns dots over the terms [begin, end), which fill whole packs. A small
+// block sums in several chains, to hide their latency.
+template <int kRows, int kColumns, class P, class T>
+HWY_INLINE void dot_terms(const Product<T>& p, int64_t row, int64_t column, int64_t begin,
+                          int64_t end) {
   constexpr int kDots = kRows * kColumns;
   constexpr int kChains = kDots < 4 ? 4 : 1;
+  constexpr int kGroup = HWY_MIN(kColumns, HWY_MIN(P::kCount, kShort<T>));
   const T* a = p.a + row * p.a_row;
   const T* b = p.b + column * p.b_stride;
   P sums[kChains * kDots];
 #pragma GCC unroll 8
   for (P& sum : sums) sum = 0;
-  int64_t i = 0;
-  while (i + kChains * P::kCount <= p.k) {
+  int64_t i = begin;
+  while (i + kChains * P::kCount <= end) {
 #pragma GCC unroll 4
     for (int64_t chain = 0; chain < kChains; ++chain, i += P::kCount) {
       dot_step<kRows, kColumns>(p, a + i, b + i, sums + chain * kDots);
     }
   }
-  for (; i + P::kCount <= p.k; i += P::kCount) dot_step<kRows, kColumns>(p, a + i, b + i, sums);
-  Pack<T, 1> dots[kDots];
+  if constexpr (kChains != 1) {
+    for (; i < end; i += P::kCount) dot_step<kRows, kColumns>(p, a + i, b + i, sums);
 #pragma GCC unroll 8
-  for (int d = 0; d < kDots; ++d) {
-#pragma GCC unroll 4
-    for (int chain = 1; chain < kChains; ++chain) sums[d] = sums[d] + sums[chain * kDots + d];
-    dots[d] = merge_lanes<Addition>(sums[d]);
+    for (int d = kDots; d < kChains * kDots; ++d) sums[d % kDots] = sums[d % kDots] + sums[d];
   }
-  for (; i < p.k; ++i) dot_step<kRows, kColumns>(p, a + i, b + i, dots);
 #pragma GCC unroll 8
-  for (int d = 0; d < kDots; ++d) p.write(row + d / kColumns, column + d % kColumns, dots[d]);
+  for (int d = 0; d < kDots; d += kGroup) {
+    p.write(row + d / kColumns, column + d % kColumns, totals<kGroup>(sums + d), begin > 0);
+  }
+}
+
+template <int kRows, int kColumns, class T>
+HWY_INLINE void dot_block(const Product<T>& p, int64_t row, int64_t column) {
+  const int64_t whole = p.k & -kMedium<T>;
+  if (whole > 0) dot_terms<kRows, kColumns, Pack<T, kMedium<T>>>(p, row, column, 0, whole);
+  if (whole < p.k) dot_terms<kRows, kColumns, Pack<T, 1>>(p, row, column, whole, p.k);
 }
 
 template <int kColumns, class T>

@@ -1,5 +1,5 @@
-// The constants behind the vector functions, for each floating-point format. Every polynomial is a
-// Taylor series, cut where the next term is well below the last place on the reduced range.
+// The constants behind the vector functions, for each floating-point format. A Taylor series is cut
+// where its next term is well below the last place on the reduced range.
 #pragma once
 
 #include <array>
@@ -78,5 +78,14 @@ struct Format<double> : FormatBase<double, uint64_t, 12, 10, 8> {
   static constexpr std::array<double, 4> kHalfPi = {0x1.921fb54p+0, 0x1.10b46118p-30,
                                                     0x1.313198ap-61, 0x1.701b839a25205p-92};
 };
+
+// Minimax fits, within 1e-8 of erf: erf(x) / x - 1 in powers of x^2 for x up to 1, and
+// log(1 - erf(x)) in powers of x - 1 from there to 4.
+inline constexpr std::array<float, 7> kErfNear = {0.128379166F,   -0.37612626F,   0.112835854F,
+                                                  -0.026853811F,  0.00518832542F, -0.000801017333F,
+                                                  7.85378797e-05F};
+inline constexpr std::array<float, 7> kErfFar = {-1.84960556F,   -2.63896561F,   -0.843135357F,
+                                                 -0.0414245464F, 0.00974933803F, -0.00171361503F,
+                                                 0.000154231195F};
 
 }  // namespace finegrad::kernels

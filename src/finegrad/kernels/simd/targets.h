@@ -15,7 +15,8 @@
 
 namespace finegrad::kernels {
 
-// A product on one thread, as `matmul` describes it. The rows of `out` are contiguous.
+// A product on one thread, as `matmul` describes it. The rows of `out` are contiguous, and k
+// is not zero.
 using ProductKernel = void (*)(const ProductShape& shape, const Matrix& out, const Matrix& a,
                                const Matrix& b, bool add);
 

@@ -1,5 +1,5 @@
 // The kernels that move a tile from and to strided or indexed memory. Both directions try the same
-// shapes in turn: one line, a few columns, a transpose, and then row by row.
+// shapes in turn: one line, short rows, a transpose, and then row by row.
 #include <algorithm>
 #include <cstdlib>
 #include <utility>
@@ -16,31 +16,31 @@ HWY_BEFORE_NAMESPACE();
 namespace finegrad::kernels::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE int64_t position(const Axis& axis, int64_t i) {
-  return axis.table != nullptr ? axis.table[i] : i * axis.stride;
-}
+// The positions along an axis, found without a branch.
+class Positions {
+ public:
+  HWY_INLINE explicit Positions(const Axis& axis)
+      : table_(axis.table != nullptr ? axis.table : &kZero),
+        index_mask_(axis.table != nullptr ? -1 : 0),
+        stride_(axis.stride & ~index_mask_) {}
+
+  HWY_INLINE int64_t operator[](int64_t i) const { return table_[i & index_mask_] + i * stride_; }
+
+ private:
+  static constexpr int64_t kZero = 0;
+
+  const int64_t* table_;
+  int64_t index_mask_;
+  int64_t stride_;
+};
 
 HWY_INLINE bool has_stride(const Axis& axis, int64_t stride) {
   return axis.table == nullptr && axis.stride == stride;
 }
 
-// A tile whose positions lie along one axis, which starts at `offset`.
-struct Line {
-  int64_t offset;
-  Axis axis;
-};
-
-HWY_INLINE bool is_line(const Axis& rows, const Axis& columns, Line& line) {
-  if (rows.count == 1) {
-    line = {position(rows, 0), columns};
-  } else if (columns.count == 1) {
-    line = {position(columns, 0), rows};
-  } else if (columns.table == nullptr && has_stride(rows, columns.count * columns.stride)) {
-    line = {0, {rows.count * columns.count, columns.stride, nullptr}};
-  } else {
-    return false;
-  }
-  return true;
+// Whether the runs of `length` elements that start along `axis` are sure not to overlap.
+HWY_INLINE bool keeps_apart(const Axis& axis, int64_t length) {
+  return axis.table == nullptr && std::abs(axis.stride) >= length;
 }
 
 template <Write kWrite>
@@ -106,12 +106,14 @@ HWY_INLINE void run_row(int64_t n, const Step& step) {
   if (i < n) for_each_pack<T>(i, n, step);
 }
 
+constexpr int64_t kFoldBlock = 64;
+
 // Merges `count` packs, `stride` apart, in four chains.
 template <class W, class P>
 HWY_INLINE P fold_block(const typename P::Type* from, int64_t count, int64_t stride) {
   P total = P::load(from);
   int64_t i = 1;
-  if (count >= 8) {
+  if (count >= 4) {
     P others[3] = {P::load(from + stride), P::load(from + 2 * stride), P::load(from + 3 * stride)};
     for (i = 4; i + 4 <= count; i += 4) {
       total = W::merge(total, P::load(from + i * stride));
@@ -126,30 +128,43 @@ HWY_INLINE P fold_block(const typename P::Type* from, int64_t count, int64_t str
   return total;
 }
 
-// Merges `count` packs into `held`. Where the order is free, blocks keep the chains of additions,
-// and so the rounding errors, short.
+// Merges any number of packs by halves, so that rounding errors grow only with its logarithm.
 template <class W, class P>
-HWY_INLINE P fold(P held, const typename P::Type* from, int64_t count, int64_t stride) {
-  constexpr int64_t kBlock = W::kOrdered ? 1 : 64;
-  for (int64_t i = 0; i < count; i += kBlock) {
-    held = W::merge(held, fold_block<W, P>(from + i * stride, std::min(kBlock, count - i), stride));
+HWY_NOINLINE void fold_halves(P& total, const typename P::Type* from, int64_t count,
+                              int64_t stride) {
+  if (count <= kFoldBlock) {
+    total = fold_block<W, P>(from, count, stride);
+    return;
   }
-  return held;
+  const int64_t half = count / 8 * 4;
+  P second;
+  fold_halves<W>(total, from, half, stride);
+  fold_halves<W>(second, from + half * stride, count - half, stride);
+  total = W::merge(total, second);
+}
+
+template <class W, class P>
+HWY_INLINE P fold(const typename P::Type* from, int64_t count, int64_t stride) {
+  if (HWY_LIKELY(count <= kFoldBlock)) return fold_block<W, P>(from, count, stride);
+  P total;
+  fold_halves<W>(total, from, count, stride);
+  return total;
 }
 
 // Merges a contiguous row into one element.
 template <class W, class T>
 HWY_INLINE void reduce_row(T* to, const T* from, int64_t n) {
-  using P = Pack<T, kFull<T>>;
+  using P = Pack<T, kMedium<T>>;
   using One = Pack<T, 1>;
   One total = One::load(to);
   int64_t i = 0;
-  if (!W::kOrdered && n >= P::kCount) {
-    const int64_t vectors = n / P::kCount;
-    const P lanes = fold<W>(P::load(from), from + P::kCount, vectors - 1, P::kCount);
-    total = W::merge(total, merge_lanes<W>(lanes));
-    i = vectors * P::kCount;
+  if constexpr (!W::kOrdered) {
+    if (n >= P::kCount) {
+      i = n & -P::kCount;
+      total = W::merge(total, merge_lanes<W>(fold<W, P>(from, n / P::kCount, P::kCount)));
+    }
   }
+#pragma GCC unroll 4
   for (; i < n; ++i) total = W::merge(total, One::load(from + i));
   total.store(to);
 }
@@ -164,7 +179,7 @@ struct FoldStep {
 
   template <class P>
   HWY_INLINE void at(int64_t i) const {
-    fold<W>(P::load(to + i), tile + i, rows, width).store(to + i);
+    W::into(to + i, fold<W, P>(tile + i, rows, width));
   }
 };
 
@@ -186,10 +201,8 @@ HWY_INLINE void transpose_square(T* const* to, const T* const* from) {
       P zipped[kSide];
 #pragma GCC unroll 2
       for (int i = 0; i < kSide / 2; ++i) {
-        // Unqualified, because the scalar target does not declare these.
-        zipped[2 * i] = InterleaveLower(typename P::D(), lines[i].raw, lines[i + kSide / 2].raw);
-        zipped[2 * i + 1] =
-            InterleaveUpper(typename P::D(), lines[i].raw, lines[i + kSide / 2].raw);
+        zipped[2 * i] = zip<false>(lines[i], lines[i + kSide / 2]);
+        zipped[2 * i + 1] = zip<true>(lines[i], lines[i + kSide / 2]);
       }
 #pragma GCC unroll 4
       for (int i = 0; i < kSide; ++i) lines[i] = zipped[i];
@@ -205,14 +218,13 @@ struct Loading {
   using Type = T;
   using Base = const T*;
   using Tile = T*;
+  static constexpr bool kOrdered = false;
 
   static HWY_INLINE void element(Base base, Tile tile) { *tile = *base; }
   static HWY_INLINE void square(const Base* base, const Tile* tile) {
     transpose_square<Copy>(tile, base);
   }
-  static HWY_INLINE void contiguous(Base base, Tile tile, int64_t n) {
-    run_row<T>(n, MergeStep<Copy, T>{tile, base});
-  }
+  static HWY_INLINE auto contiguous(Base base, Tile tile) { return MergeStep<Copy, T>{tile, base}; }
   static HWY_INLINE void repeated(Base base, Tile tile, int64_t n) {
     run_row<T>(n, FillStep<T>{tile, *base});
   }
@@ -223,68 +235,137 @@ struct Storing {
   using Type = T;
   using Base = T*;
   using Tile = const T*;
+  static constexpr bool kOrdered = W::kOrdered;
 
   static HWY_INLINE void element(Base base, Tile tile) { W::element(base, tile); }
   static HWY_INLINE void square(const Base* base, const Tile* tile) {
     transpose_square<W>(base, tile);
   }
-  static HWY_INLINE void contiguous(Base base, Tile tile, int64_t n) {
-    run_row<T>(n, MergeStep<W, T>{base, tile});
-  }
+  static HWY_INLINE auto contiguous(Base base, Tile tile) { return MergeStep<W, T>{base, tile}; }
   static HWY_INLINE void repeated(Base base, Tile tile, int64_t n) { reduce_row<W>(base, tile, n); }
 };
 
+// Moves a tile in one direction. Every choice is made outside the loops, because on rows this short
+// a branch costs as much as the work.
 template <class Move>
-struct Mover {
+class Mover {
+  using T = typename Move::Type;
   using Base = typename Move::Base;
   using Tile = typename Move::Tile;
-  static constexpr int kSide = kSquare<typename Move::Type>;
+  static constexpr int kSide = kSquare<T>;
 
-  // The axes are copies, which no store can be suspected of changing.
-  static HWY_NOINLINE void by_rows(Base base, Tile tile, const Axis& row_axis,
-                                   const Axis& column_axis) {
-    const Axis rows = row_axis;
-    const Axis columns = column_axis;
-    const int64_t n = columns.count;
-    for (int64_t r = 0; r < rows.count; ++r, tile += n) {
-      const Base row = base + position(rows, r);
-      if (columns.table != nullptr) {
+ public:
+  static HWY_INLINE void move(Base base, Tile tile, const Axis& rows, const Axis& columns) {
+    if (rows.count == 1) return line(base + Positions(rows)[0], tile, columns.count, columns);
+    if (columns.count == 1) return line(base + Positions(columns)[0], tile, rows.count, rows);
+    plane(base, tile, rows, columns);
+  }
+
+ private:
+  static HWY_INLINE void contiguous(Base base, Tile tile, int64_t n) {
+    run_row<T>(n, Move::contiguous(base, tile));
+  }
+
+  static HWY_NOINLINE void line(Base base, Tile tile, int64_t n, const Axis& axis) {
+    const int64_t* table = axis.table;
+    const int64_t stride = axis.stride;
+    if (table != nullptr) {
 #pragma GCC unroll 4
-        for (int64_t c = 0; c < n; ++c) Move::element(row + columns.table[c], tile + c);
-      } else if (columns.stride == 1) {
-        Move::contiguous(row, tile, n);
-      } else if (columns.stride == 0) {
-        Move::repeated(row, tile, n);
-      } else {
+      for (int64_t i = 0; i < n; ++i) Move::element(base + table[i], tile + i);
+    } else if (stride == 1) {
+      contiguous(base, tile, n);
+    } else if (stride == 0) {
+      if (n > 0) Move::repeated(base, tile, n);
+    } else {
 #pragma GCC unroll 4
-        for (int64_t c = 0; c < n; ++c) Move::element(row + c * columns.stride, tile + c);
-      }
+      for (int64_t i = 0; i < n; ++i) Move::element(base + i * stride, tile + i);
     }
   }
 
+  static HWY_NOINLINE void plane(Base base, Tile tile, const Axis& rows, const Axis& columns) {
+    const int64_t width = columns.count;
+    if (width == 0) return;
+    if (columns.table == nullptr && has_stride(rows, width * columns.stride)) {
+      return line(base, tile, rows.count * width, columns);
+    }
+    if (has_stride(columns, 0)) return repeated_rows(base, tile, rows, width);
+    if (width == 2) return narrow<2>(base, tile, rows, columns);
+    if (width == 3) return narrow<3>(base, tile, rows, columns);
+    if (has_stride(columns, 1)) {
+      const bool one_pack = width == kShort<T> || width == kFull<T>;
+      if (width >= 4 * kFull<T> || (Move::kOrdered && !one_pack && !keeps_apart(rows, width))) {
+        return by_rows<contiguous>(base, tile, rows, width);
+      }
+      return for_each_pack<T>(0, width, Band{base, tile, Positions(rows), rows.count, width});
+    }
+    if (kSide != 1 && has_stride(rows, 1) && rows.count >= kSide &&
+        (!Move::kOrdered || keeps_apart(columns, rows.count))) {
+      return transposed(base, tile, rows.count, columns);
+    }
+    const Positions row(rows);
+    for (int64_t r = 0; r < rows.count; ++r) line(base + row[r], tile + r * width, width, columns);
+  }
+
+  static HWY_INLINE void repeated_rows(Base base, Tile tile, const Axis& rows, int64_t width) {
+    if constexpr (std::is_floating_point_v<T> && kFull<T> != 1) {
+      if (width == 2) return by_rows<Move::repeated, 2>(base, tile, rows, width);
+      if (width == 3) return by_rows<Move::repeated, 3>(base, tile, rows, width);
+      if (width == 4) return by_rows<Move::repeated, 4>(base, tile, rows, width);
+      if (width == 8) return by_rows<Move::repeated, 8>(base, tile, rows, width);
+    }
+    by_rows<Move::repeated>(base, tile, rows, width);
+  }
+
+  // Moves one pack of every row.
+  struct Band {
+    Base base;
+    Tile tile;
+    Positions row;
+    int64_t height;
+    int64_t width;
+
+    template <class P>
+    HWY_INLINE void at(int64_t c) const {
+#pragma GCC unroll 2
+      for (int64_t r = 0; r < height; ++r) {
+        Move::contiguous(base + row[r], tile + r * width).template at<P>(c);
+      }
+    }
+  };
+
+  // A width that is known here leaves no loop inside a row.
+  template <void kRow(Base, Tile, int64_t), int kWidth = 0>
+  static HWY_NOINLINE void by_rows(Base base, Tile tile, const Axis& rows, int64_t width) {
+    const Positions row(rows);
+    const int64_t height = rows.count;
+    if constexpr (kWidth != 0) width = kWidth;
+    for (int64_t r = 0; r < height; ++r) kRow(base + row[r], tile + r * width, width);
+  }
+
   template <int kWidth>
-  static HWY_NOINLINE void narrow(Base base, Tile tile, const Axis& row_axis, const Axis& columns) {
-    const Axis rows = row_axis;
+  static HWY_NOINLINE void narrow(Base base, Tile tile, const Axis& rows, const Axis& columns) {
+    const Positions row(rows);
+    const int64_t height = rows.count;
     int64_t offsets[kWidth];
 #pragma GCC unroll 3
-    for (int c = 0; c < kWidth; ++c) offsets[c] = position(columns, c);
-    for (int64_t r = 0; r < rows.count; ++r, tile += kWidth) {
-      const Base row = base + position(rows, r);
+    for (int c = 0; c < kWidth; ++c) offsets[c] = Positions(columns)[c];
+    for (int64_t r = 0; r < height; ++r, tile += kWidth) {
+      const Base start = base + row[r];
 #pragma GCC unroll 3
-      for (int c = 0; c < kWidth; ++c) Move::element(row + offsets[c], tile + c);
+      for (int c = 0; c < kWidth; ++c) Move::element(start + offsets[c], tile + c);
     }
   }
 
   // The rows have stride 1, and the order does not matter.
-  static HWY_NOINLINE void transposed(Base base, Tile tile, int64_t height, const Axis& axis) {
-    const Axis columns = axis;
+  static HWY_NOINLINE void transposed(Base base, Tile tile, int64_t height, const Axis& columns) {
+    const Positions column(columns);
     const int64_t width = columns.count;
     const int64_t squared = height / kSide * kSide;
     int64_t c = 0;
     for (; c + kSide <= width; c += kSide) {
       Base lines[kSide];
 #pragma GCC unroll 4
-      for (int j = 0; j < kSide; ++j) lines[j] = base + position(columns, c + j);
+      for (int j = 0; j < kSide; ++j) lines[j] = base + column[c + j];
       for (int64_t r = 0; r < squared; r += kSide) {
         Base bases[kSide];
         Tile tiles[kSide];
@@ -301,31 +382,15 @@ struct Mover {
       }
     }
     for (; c < width; ++c) {
-      const Base line = base + position(columns, c);
-      for (int64_t r = 0; r < height; ++r) Move::element(line + r, tile + r * width + c);
+      const Base start = base + column[c];
+      for (int64_t r = 0; r < height; ++r) Move::element(start + r, tile + r * width + c);
     }
-  }
-
-  static HWY_INLINE void move(Base base, Tile tile, const Axis& rows, const Axis& columns,
-                              bool any_order) {
-    static constexpr Axis kOneRow = {1, 0, nullptr};
-    if (Line line; is_line(rows, columns, line)) {
-      return by_rows(base + line.offset, tile, kOneRow, line.axis);
-    }
-    if (columns.count == 2) return narrow<2>(base, tile, rows, columns);
-    if (columns.count == 3) return narrow<3>(base, tile, rows, columns);
-    const bool scattered = !has_stride(columns, 0) && !has_stride(columns, 1);
-    if (kSide != 1 && scattered && any_order && has_stride(rows, 1) && rows.count >= kSide) {
-      return transposed(base, tile, rows.count, columns);
-    }
-    by_rows(base, tile, rows, columns);
   }
 };
 
 template <class T>
 void load(void* tile, const void* base, const Axis& rows, const Axis& columns) {
-  if (rows.count == 0 || columns.count == 0) return;
-  Mover<Loading<T>>::move(static_cast<const T*>(base), static_cast<T*>(tile), rows, columns, true);
+  Mover<Loading<T>>::move(static_cast<const T*>(base), static_cast<T*>(tile), rows, columns);
 }
 
 template <class W, class T>
@@ -335,7 +400,7 @@ HWY_NOINLINE void fold_rows(T* base, const T* tile, int64_t rows, const Axis& co
     return for_each_pack<T>(0, width, FoldStep<W, T>{base, tile, rows, width});
   }
   for (int64_t c = 0; c < width; ++c) {
-    const FoldStep<W, T> step{base + position(columns, c), tile + c, rows, width};
+    const FoldStep<W, T> step{base + Positions(columns)[c], tile + c, rows, width};
     step.template at<Pack<T, 1>>(0);
   }
 }
@@ -343,16 +408,14 @@ HWY_NOINLINE void fold_rows(T* base, const T* tile, int64_t rows, const Axis& co
 template <Write kWrite, class T>
 void store(void* to, const void* from, const Axis& rows, const Axis& columns) {
   using W = Merge<kWrite>;
-  if (rows.count == 0 || columns.count == 0) return;
   auto* base = static_cast<T*>(to);
   const auto* tile = static_cast<const T*>(from);
   if constexpr (!W::kOrdered) {
-    if (has_stride(rows, 0) && rows.count > 2 && columns.count > 1 && !has_stride(columns, 0)) {
+    if (rows.count > 2 && has_stride(rows, 0) && columns.count > 1 && !has_stride(columns, 0)) {
       return fold_rows<W>(base, tile, rows.count, columns);
     }
   }
-  const bool apart = columns.table == nullptr && std::abs(columns.stride) >= rows.count;
-  Mover<Storing<W, T>>::move(base, tile, rows, columns, !W::kOrdered || apart);
+  Mover<Storing<W, T>>::move(base, tile, rows, columns);
 }
 
 // Order cannot be seen in a sum of integers, and bool has only `or` and `and`.

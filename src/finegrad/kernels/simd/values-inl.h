@@ -37,19 +37,27 @@ struct Value<Op::Copy> {
 #include "finegrad/kernels/op_table.inc"
 #undef FINEGRAD_VALUE
 
-// Contiguous elements, or one element repeated.
+// Contiguous elements, or one element repeated. A branch between the two would cost more than most
+// ops, so both are read and joined by `or`: the one that is not meant is all zeros.
 template <class T>
-struct Operand {
-  const T* data;
-  bool uniform;
-
-  HWY_INLINE Operand(const void* from, unsigned uniform_bit)
-      : data(static_cast<const T*>(from)), uniform(uniform_bit != 0) {}
+class Operand {
+ public:
+  HWY_INLINE Operand(const void* data, unsigned uniform)
+      : row_(uniform != 0 ? kZeros : static_cast<const T*>(data)),
+        index_mask_(uniform != 0 ? 0 : -1),
+        repeated_(*(uniform != 0 ? static_cast<const T*>(data) : kZeros)) {}
 
   template <class P>
   HWY_INLINE P at(int64_t i) const {
-    return uniform ? P(*data) : P::load(data + i);
+    return P::load(row_ + (i & index_mask_)) | repeated_;
   }
+
+ private:
+  alignas(64) static constexpr T kZeros[kFull<T>] = {};
+
+  const T* row_;
+  int64_t index_mask_;
+  T repeated_;
 };
 
 }  // namespace finegrad::kernels::HWY_NAMESPACE
