@@ -34,7 +34,7 @@ _BY_IDENTITY = _names(
     """__deepcopy__ __delete__ __reduce_ex__ __set__ __setstate__ _backward_hooks _base _cdata
     _grad _grad_fn _is_view _post_accumulate_grad_hooks _typed_storage _version as_strided
     as_strided_ as_strided_copy as_strided_scatter as_subclass detach_ is_set_to is_shared output_nr
-    register_post_accumulate_grad_hook resize_ resize_as_ set_ share_memory_ storage storage_offset
+    register_post_accumulate_grad_hook set_ share_memory_ storage storage_offset
     untyped_storage"""
 )
 _IN_PLACE = _names(

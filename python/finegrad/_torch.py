@@ -50,6 +50,18 @@ def plain_gradient(gradient: Tensor) -> Tensor:
     return gradient.to_dense().resolve_neg().as_subclass(Tensor).to(torch.float64, copy=True)
 
 
+def make_room(resize: Callable[..., Tensor]) -> Callable[..., None]:
+    def prepare(real: Tensor, /, *args: Any, **kwargs: Any) -> None:
+        wanted = resize(torch.empty(0, device="meta"), *args, **kwargs).numel()
+        storage = real.untyped_storage()
+        if not storage.resizable() and (real.storage_offset() + wanted) * real.itemsize > len(storage):
+            real.data = torch.empty(0, dtype=real.dtype).set_(
+                storage.clone(), real.storage_offset(), real.shape, real.stride()
+            )
+
+    return prepare
+
+
 # The doors. Each list holds the (owner, name) of entries that one native handler replaces.
 
 _module = _torch.nn.modules.module
@@ -113,6 +125,8 @@ GLOBAL_MODULE_HOOKS = (
     _module._global_forward_pre_hooks,
 )
 MEMBERS = {
+    "resize_": Tensor.resize_,
+    "resize_as_": Tensor.resize_as_,
     "repr": Tensor.__repr__,
     "format": Tensor.__format__,
     "grad": _Tensor.grad.__get__,

@@ -360,7 +360,7 @@ nb::object call_module(nb::handle original, const Arguments& arguments) {
 // What only PyTorch implements.
 
 nb::object leave_to_pytorch(nb::handle original, const Arguments& arguments) {
-  if (active == nullptr && !has_native(arguments)) return call_with(original, arguments);
+  if (active == nullptr && !has_native(arguments)) return call_unwrapped(original, arguments);
   return run_in_pytorch(
       original, arguments,
       std::string(nb::str(original.attr("__qualname__")).c_str()) + " ran in PyTorch");

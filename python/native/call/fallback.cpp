@@ -286,7 +286,7 @@ nb::object run_in_pytorch(nb::handle function, const Arguments& arguments,
 Tensor gradient_of(PyObject* object) {
   if (const Tensor* value = tensor_of(object)) return *value;
   if (!is_tensor(object)) {
-    fail<TypeError>("expected a gradient to be a Tensor or None, got ", Py_TYPE(object)->tp_name);
+    fail("expected a gradient to be a Tensor or None, got ", Py_TYPE(object)->tp_name);
   }
   const nb::object plain = run_in_pytorch(nb::getattr(pytorch.module, "plain_gradient"),
                                           {&object, 1, nullptr}, "a gradient has another dtype");

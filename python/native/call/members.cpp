@@ -172,7 +172,17 @@ nb::object describe(nb::handle function, const Arguments& arguments) {
   return call_unwrapped(function, {values.data(), arguments.count, arguments.keywords});
 }
 
+// Memory that finegrad lent to PyTorch cannot grow, so a tensor that must moves out of it first.
+nb::object resize(nb::handle function, const Arguments& arguments) {
+  hand_over_for("it resizes a tensor", all_of(arguments));
+  const nb::object make_room = pytorch.module.attr("make_room")(function);
+  call_unwrapped(make_room, arguments);
+  return {};
+}
+
 constexpr Row kRows[] = {
+    {"resize_", resize},
+    {"resize_as_", resize},
     {"repr", describe},
     {"format", describe},
     {"grad", get_grad},

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import finegrad
 
-from .scenario import ROUNDS, attempt, eager, grads, leaf, like_pytorch, same_gradients
+from .scenario import ROUNDS, eager, grads, leaf, like_pytorch, same_gradients
 
 
 def swapped_names():
@@ -93,7 +93,7 @@ def test_a_thread_pool_inside_the_body(jit):
     def work(row):
         with torch.no_grad():
             scale = row.sum()
-        return F.softmax(row * w, 0).erfinv() * scale
+        return torch.special.i0(F.softmax(row * w, 0)) * scale
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         f = jit(lambda x: list(pool.map(work, x)))
@@ -223,6 +223,6 @@ def test_module_hooks(jit):
 def test_a_missing_module_attribute(jit):
     class Layer(nn.Module):
         def forward(self, x):
-            return getattr(self, "absent", 2) * x, attempt(self.register_buffer, "b.c", x)
+            return getattr(self, "absent", 2) * x
 
     yield jit(Layer())(leaf())

@@ -72,15 +72,15 @@ def test_returned_views_share_memory_and_history(jit):
 def test_writes_through_overlapping_arguments_reach_every_alias(jit):
     @jit
     def f(a, b, whole):
-        before = b * b
-        a[1] = a[0] * b[2]
+        before = b.exp()
+        a[1] = a[0] + b[2].exp()
         b *= 3
         return before + a * b + whole[1:4]
 
     for _ in range(ROUNDS):
         x = leaf(5)
         base = x * 1
-        saved = f(base[:3], base[1:4].clone(), base)
+        saved = f(base[:3], base[1:4], base)
         yield grads(saved.sum() + base, x)
 
 
