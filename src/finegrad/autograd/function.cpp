@@ -80,7 +80,8 @@ void hub_backward(Backward& b) {
 }
 constexpr Rule kHub{"a custom function", hub_backward};
 
-// The position in `tensors` of `x`, or else of a tensor with the same elements; -1 if there is none.
+// The position in `tensors` of `x`, or else of a tensor with the same elements; -1 if there is
+// none.
 int32_t position_of(const Tensor& x, std::span<const Tensor> tensors) {
   int32_t alias = -1;
   for (int32_t i = 0; i < std::ssize(tensors); ++i) {

@@ -58,8 +58,8 @@ Leaf* as_leaf(const Node* node) {
   return node != nullptr && node->is_leaf() ? static_cast<Leaf*>(node->payload()) : nullptr;
 }
 
-std::vector<Component> components(std::span<const Tensor> outputs) {
-  const History history(outputs);
+std::vector<Component> components(std::span<const Tensor> outputs, uint64_t horizon) {
+  const History history(outputs, horizon);
   const std::vector<Node*>& nodes = history.nodes();
   std::vector<int32_t> parent(nodes.size());
   std::iota(parent.begin(), parent.end(), 0);
@@ -70,17 +70,20 @@ std::vector<Component> components(std::span<const Tensor> outputs) {
   std::vector<std::pair<int32_t, int32_t>> uses;  // (user, leaf)
   for (Node* node : nodes) {
     const int32_t user = history.find(node);
+    if (history.ends_at(*node)) {
+      uses.emplace_back(user, user);
+      continue;
+    }
     for (const Edge& edge : node->edges()) {
       if (!edge.node) continue;
       const int32_t operand = history.find(edge.node.get());
-      if (!edge.node->is_leaf()) {
+      // One output is one part, so its leaves may as well join it.
+      if (outputs.size() == 1 || !history.ends_at(*edge.node)) {
         parent[top(user)] = top(operand);
-      } else if (outputs.size() > 1) {
+      } else {
         uses.emplace_back(user, operand);
       }
     }
-    // One output has every leaf behind it.
-    if (node->is_leaf()) uses.emplace_back(outputs.size() > 1 ? user : std::ssize(nodes) - 1, user);
   }
 
   std::vector<Component> parts;

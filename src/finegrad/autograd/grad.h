@@ -48,8 +48,9 @@ struct Component {
   std::vector<Ref<Node>> leaves;
 };
 
-// Splits the outputs that require a gradient into parts that can run backward apart.
-std::vector<Component> components(std::span<const Tensor> outputs);
+// Splits the outputs that require a gradient into parts that can run backward apart. Nodes whose
+// order is below `horizon` count as leaves.
+std::vector<Component> components(std::span<const Tensor> outputs, uint64_t horizon = 0);
 
 // Sees a tensor's gradient before it flows on, and returns another or an undefined tensor.
 using Hook = std::function<Tensor(const Tensor&)>;

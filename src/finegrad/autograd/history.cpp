@@ -4,9 +4,9 @@
 
 namespace finegrad {
 
-History::History(std::span<const Tensor> outputs, uint64_t since) {
+History::History(std::span<const Tensor> outputs, uint64_t horizon) : horizon_(horizon) {
   const auto meet = [&](Node* node) {
-    if (node == nullptr || node->order < since || find(node) >= 0) return;
+    if (node == nullptr || find(node) >= 0) return;
     node->scratch = static_cast<uint32_t>(nodes_.size());
     nodes_.push_back(node);
   };
@@ -15,14 +15,15 @@ History::History(std::span<const Tensor> outputs, uint64_t since) {
   }
   // NOLINTNEXTLINE(modernize-loop-convert): the list grows while it is read
   for (size_t next = 0; next < nodes_.size(); ++next) {
+    if (ends_at(*nodes_[next])) continue;
     for (const Edge& edge : nodes_[next]->edges()) meet(edge.node.get());
   }
   sort();
   for (size_t i = 0; i < nodes_.size(); ++i) nodes_[i]->scratch = static_cast<uint32_t>(i);
 }
 
-// Leaves may be of any age and can go first in any order. The rest usually have nearly consecutive
-// numbers, which sort by placing.
+// The ends may be of any age. The rest usually have nearly consecutive numbers, which sort by
+// placing.
 void History::sort() {
   std::vector<Node*> inner;
   inner.reserve(nodes_.size());
@@ -30,7 +31,7 @@ void History::sort() {
   uint64_t oldest = ~uint64_t{0};
   uint64_t newest = 0;
   for (Node* node : nodes_) {
-    if (node->edge_count == 0) {
+    if (ends_at(*node)) {
       nodes_[count++] = node;
       continue;
     }

@@ -10,20 +10,25 @@ namespace finegrad {
 
 class History {
  public:
-  // Leaves out nodes whose order is below `since`.
-  explicit History(std::span<const Tensor> outputs, uint64_t since = 0);
+  // Does not look behind nodes whose order is below `horizon`.
+  explicit History(std::span<const Tensor> outputs, uint64_t horizon = 0);
+
+  // Whether the history ends at this node. Such nodes come first, in no order.
+  bool ends_at(const Node& node) const { return node.edge_count == 0 || node.order < horizon_; }
 
   const std::vector<Node*>& nodes() const { return nodes_; }
 
   // A node's position, or -1. Holds only until another history meets the node.
   int32_t find(const Node* node) const {
-    const bool here = node != nullptr && node->scratch < nodes_.size() && nodes_[node->scratch] == node;
+    const bool here =
+        node != nullptr && node->scratch < nodes_.size() && nodes_[node->scratch] == node;
     return here ? static_cast<int32_t>(node->scratch) : -1;
   }
 
  private:
   void sort();
 
+  uint64_t horizon_;
   std::vector<Node*> nodes_;
 };
 

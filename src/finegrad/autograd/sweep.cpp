@@ -10,10 +10,11 @@
 namespace finegrad {
 namespace {
 
-uint64_t oldest(std::optional<std::span<const Edge>> asked) {
+// Nothing behind the oldest node asked for can lead to one.
+uint64_t horizon_of(std::optional<std::span<const Edge>> asked) {
   if (!asked) return 0;
   uint64_t order = ~uint64_t{0};
-  for (const Edge& edge : *asked) order = std::min(order, edge.node->order);
+  for (const Edge& edge : *asked) order = std::min(order, edge.node->order + 1);
   return order;
 }
 
@@ -36,7 +37,7 @@ Sweep::Sweep(std::span<const Tensor> outputs, std::optional<std::span<const Edge
     : outputs_(outputs.begin(), outputs.end()),
       asked_(asked),
       retain_(options.retain_graph || options.create_graph),
-      history_(outputs, oldest(asked)),
+      history_(outputs, horizon_of(asked)),
       flags_(history_.nodes().size()) {
   gradients_.create_graph = options.create_graph;
   gradients_.recorded = options.create_graph || recorder != nullptr;
@@ -129,7 +130,8 @@ void Sweep::run_hooks(int32_t slot, Node& node, Lineage lineage) {
     const Tensor replacement = hook({gradients_.buffers[slot], edge.layout, edge.offset});
     if (!replacement.defined()) continue;
     if (!(replacement.shape() == edge.layout->sizes)) {
-      fail("a hook changed a gradient's shape from ", edge.layout->sizes, " to ", replacement.shape());
+      fail("a hook changed a gradient's shape from ", edge.layout->sizes, " to ",
+           replacement.shape());
     }
     gradients_.buffers[slot] = {};
     gradients_.add(slot, {Ref(&node), edge.layout, edge.offset}, replacement);
@@ -152,7 +154,8 @@ void Sweep::run_watches(int32_t position, Node& node) {
 
 void Sweep::run_rule(int32_t position, Node& node, const int32_t* targets) {
   if (node.released) {
-    fail("backward: the values that ", node.rule->name, " saved were freed by an earlier backward; "
+    fail("backward: the values that ", node.rule->name,
+         " saved were freed by an earlier backward; "
          "pass retain_graph to that one");
   }
   std::optional<Recorder::Within> sites;

@@ -51,6 +51,8 @@ class Replayer {
 
   // Why `run` last gave nothing.
   virtual std::string miss() const = 0;
+  // The site of the check or index that failed, as in `PlanSummary`; 0 if it was none.
+  virtual uint32_t miss_site() const = 0;
   virtual PlanSummary forward_summary() const = 0;
   // Of the backward plan used last; zeros if there is none.
   virtual PlanSummary backward_summary() const = 0;

@@ -54,6 +54,7 @@ void Gradients::add(int32_t slot, const Edge& edge, const Tensor& gradient) {
   // In a trace every contribution is an addition, so that the first batches with the others.
   if (!buffers[slot] && recorder == nullptr && edge.layout->covers(node.size)) {
     if (gradient.storage().size == node.size && same_positions(*edge.layout, *gradient.layout()) &&
+        gradient.root().kind == Root::Kind::Ordinary &&
         (create_graph ? gradient.lineage() == 0 : !gradient.requires_grad())) {
       buffers[slot] = Ref(&gradient.root());
       return;

@@ -86,15 +86,17 @@ Term where(const Term& condition, const Term& a, const Term& b) {
   if (a.tensor.defined()) return finegrad::where(condition.tensor, a.tensor, b.number);
   if (b.tensor.defined()) return finegrad::where(condition.tensor, a.number, b.tensor);
   // Float64 holds either number exactly; the gradient is narrowed when it is added.
-  return finegrad::where(condition.tensor, to(condition.tensor, DType::Float64) * a.number, b.number);
+  return finegrad::where(condition.tensor, to(condition.tensor, DType::Float64) * a.number,
+                         b.number);
 }
 
 constexpr double kZero = 0, kNone = 0;
 
 using Formula = Term (*)(const Term& g, const Term& x, const Term& y, const Term& r);
-#define FINEGRAD_FORMULA(expression)                                     \
-  []([[maybe_unused]] const Term& g, [[maybe_unused]] const Term& x,     \
-     [[maybe_unused]] const Term& y, [[maybe_unused]] const Term& r) -> Term { return expression; }
+#define FINEGRAD_FORMULA(expression)                                 \
+  []([[maybe_unused]] const Term& g, [[maybe_unused]] const Term& x, \
+     [[maybe_unused]] const Term& y,                                 \
+     [[maybe_unused]] const Term& r) -> Term { return expression; }
 
 constexpr Formula kTable[kOpCount][2] = {
     {},

@@ -39,11 +39,11 @@ concept OperandPair = OperandLike<X> && OperandLike<Y> &&(TensorLike<X> || Tenso
 // Inlined, so that a trace can tell the caller's lines apart by return address.
 #define FINEGRAD_UNARY(Enum, name, ...) \
   [[gnu::always_inline]] inline Tensor name(const Tensor& x) { return apply(Op::Enum, x); }
-#define FINEGRAD_FUNCTION(Enum, name)                                                             \
-  template <class X, class Y>                                                                     \
-  requires OperandPair<X, Y> __attribute__((always_inline)) inline Tensor name(const X& x,        \
-                                                                               const Y& y) {      \
-    return apply(Op::Enum, x, y);                                                                 \
+#define FINEGRAD_FUNCTION(Enum, name)                                         \
+  template <class X, class Y>                                                 \
+  requires OperandPair<X, Y>                                                  \
+  __attribute__((always_inline)) inline Tensor name(const X& x, const Y& y) { \
+    return apply(Op::Enum, x, y);                                             \
   }
 #define FINEGRAD_BINARY(Enum, name, ...) FINEGRAD_FUNCTION(Enum, name)
 #include "finegrad/kernels/op_table.inc"

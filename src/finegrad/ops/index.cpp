@@ -117,7 +117,8 @@ Positions locate(const Subscript& subscript) {
   Tensor offsets;
   unsigned replaced = 0;
   const auto move_by = [&](int dim, const Tensor& indices) {
-    const Tensor moves = offsets_of("index", indices, {base.shape()[dim], base.strides()[dim], true});
+    const Tensor moves =
+        offsets_of("index", indices, {base.shape()[dim], base.strides()[dim], true});
     offsets = offsets.defined() ? offsets + moves : moves;
     replaced |= 1U << dim;
   };
@@ -144,7 +145,8 @@ Positions locate_along(std::string_view op, const Tensor& x, int64_t dim, const 
   Dims strides = indices.shape();
   for (int k = 0; k < indices.rank(); ++k) {
     if (k != along && indices.shape()[k] > base.shape()[k]) {
-      fail(op, ": indices of shape ", indices.shape(), " reach past ", x.shape(), " in dimension ", k);
+      fail(op, ": indices of shape ", indices.shape(), " reach past ", x.shape(), " in dimension ",
+           k);
     }
     strides[k] = k == along ? 0 : base.strides()[k];
   }
@@ -252,7 +254,8 @@ void scatter(const Tensor& x, int64_t dim, const Tensor& indices, const Tensor& 
     }
     source = slice(source, k, 0, indices.shape()[k]);
   }
-  const Positions positions = through_root([&] { return locate_along("scatter", x, dim, indices); });
+  const Positions positions =
+      through_root([&] { return locate_along("scatter", x, dim, indices); });
   write(accumulate ? Write::Add : Write::Store, positions.start, source, positions.offsets);
 }
 

@@ -79,7 +79,8 @@ void add_by_products(Backward& b, const Form& form, size_t operand) {
   const Edge& edge = b.edge(operand);
   const int32_t slot = b.target_slot(operand);
   const Stack grad({b.buffer()->storage.get(), b.node.layout.get(), 0}, form.result());
-  const Stack other = Stack(b.node.saved()[operand].view(), operand == 0 ? form.b : form.a).transposed();
+  const Stack other =
+      Stack(b.node.saved()[operand].view(), operand == 0 ? form.b : form.a).transposed();
   const Stack& left = operand == 0 ? grad : other;
   const Stack& right = operand == 0 ? other : grad;
   Stack out({nullptr, edge.layout.get(), edge.offset}, operand == 0 ? form.a : form.b);
@@ -154,7 +155,8 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     return relabel(product(rows, b), Layout::contiguous(shape));
   }
   const Dims batch = broadcast_shapes("matmul", leading(a, 2), leading(b, 2));
-  const Tensor result = product(stretch(a.rank() == 1 ? unsqueeze(a, 0) : a, batch), stretch(b, batch));
+  const Tensor result =
+      product(stretch(a.rank() == 1 ? unsqueeze(a, 0) : a, batch), stretch(b, batch));
   return a.rank() == 1 ? relabel(result, result.layout().without(batch.size())) : result;
 }
 

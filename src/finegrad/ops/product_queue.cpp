@@ -16,9 +16,9 @@ void append(std::vector<std::byte>& rows, const MatrixView& matrix) {
   const DType dtype = matrix.storage->dtype;
   const size_t end = rows.size();
   rows.resize(end + matrix.rows * matrix.columns * size_of(dtype));
-  kernels::active.load[static_cast<int>(dtype)](rows.data() + end, matrix.storage->at(matrix.offset),
-                                                {matrix.rows, matrix.row_stride, nullptr},
-                                                {matrix.columns, matrix.column_stride, nullptr});
+  kernels::active.load[static_cast<int>(dtype)](
+      rows.data() + end, matrix.storage->at(matrix.offset),
+      {matrix.rows, matrix.row_stride, nullptr}, {matrix.columns, matrix.column_stride, nullptr});
 }
 
 bool same_place(const MatrixView& a, const MatrixView& b) {
@@ -79,7 +79,8 @@ void ProductQueue::pay(Gradients& sweep, int32_t slot, Owed& owed) {
   if (first) sweep.buffers[slot] = Root::make(new_storage(node.dtype, node.size));
   out.storage = sweep.writable(slot, node).storage.get();
   const Ref<Storage> a = Storage::borrow(owed.a.data(), node.dtype, owed.depth * out.rows, nullptr);
-  const Ref<Storage> b = Storage::borrow(owed.b.data(), node.dtype, owed.depth * owed.width, nullptr);
+  const Ref<Storage> b =
+      Storage::borrow(owed.b.data(), node.dtype, owed.depth * owed.width, nullptr);
   run_product(first ? Write::Store : Write::Sum, out,
               {a.get(), nullptr, 0, out.rows, owed.depth, 1, out.rows},
               {b.get(), nullptr, 0, owed.depth, owed.width, owed.width, 1});

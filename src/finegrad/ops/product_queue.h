@@ -32,10 +32,10 @@ class ProductQueue {
  private:
   struct Owed {
     const Node* node;
-    MatrixView out;  // of the first product
-    int64_t depth = 0;  // the inner dimension so far
-    int64_t width = 0;  // the columns so far
-    int64_t step = 0;   // from one product's column to the next, if they are lined up
+    MatrixView out;            // of the first product
+    int64_t depth = 0;         // the inner dimension so far
+    int64_t width = 0;         // the columns so far
+    int64_t step = 0;          // from one product's column to the next, if they are lined up
     std::vector<std::byte> a;  // [depth, rows]
     std::vector<std::byte> b;  // [depth, width]
   };

@@ -210,7 +210,8 @@ Tensor flip(const Tensor& x, const Dims& dims) {
     if (!flipped.has(dim)) continue;
     std::vector<int64_t> backwards(x.shape()[dim]);
     std::iota(backwards.rbegin(), backwards.rend(), 0);
-    result = index_select(result, dim, from_bytes(backwards.data(), {x.shape()[dim]}, DType::Int64));
+    result =
+        index_select(result, dim, from_bytes(backwards.data(), {x.shape()[dim]}, DType::Int64));
   }
   return result;
 }

@@ -46,7 +46,8 @@ bool may_alias(const Tensor& target, const Tensor& values, bool moved) {
   }
   const Storage& storage = target.storage();
   const std::byte* begin = moved ? storage.data : target.view().data();
-  const std::byte* end = storage.at(moved ? storage.size : target.offset() + target.layout()->extent);
+  const std::byte* end =
+      storage.at(moved ? storage.size : target.offset() + target.layout()->extent);
   return values.view().data() < end &&
          begin < values.storage().at(values.offset() + values.layout()->extent);
 }
@@ -57,8 +58,9 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
 
 void check_writable(const Root& root, bool recorded) {
   if (recorded && root.node && root.node->is_read_only()) {
-    fail("a leaf tensor that requires grad, or a view of one, cannot be changed in place while "
-         "gradients are on; change a clone, or turn gradients off");
+    fail(
+        "a leaf tensor that requires grad, or a view of one, cannot be changed in place while "
+        "gradients are on; change a clone, or turn gradients off");
   }
   if (modes.grad_enabled && root.kind == Root::Kind::NoGradView) {
     fail("a view that was taken with gradients off cannot be changed in place while they are on");
@@ -140,6 +142,9 @@ void write(Write mode, const Tensor& target, const Tensor& values, const Tensor&
   if (may_alias(target, values, offsets.defined())) {
     return write(mode, target, clone(values), offsets);
   }
+  if (root.kind == Root::Kind::Unversioned && storage.lent) {
+    refuse_replay("it writes to an input through .data");
+  }
   Edge source = recorded ? values.edge() : Edge{};
   if (storage.lender) storage.lender->before_write(root, recorded);
   if (storage.readers != nullptr && root.kind != Root::Kind::Unversioned) protect_saved(storage);
@@ -185,7 +190,8 @@ void assign(const Tensor& target, Scalar value) {
     if (target.strides()[dim] == 0) once[dim] = 1;
   }
   write(Write::Store,
-        {Ref(&target.root()), Layout(once, target.strides(), target.layout()->shift), target.offset()},
+        {Ref(&target.root()), Layout(once, target.strides(), target.layout()->shift),
+         target.offset()},
         constant(value, target.dtype()));
 }
 

@@ -24,7 +24,7 @@ Tensor stack(std::span<const Tensor> parts, int64_t dim = 0);
 // calls it before the memory changes by other means.
 void protect_saved(Storage& storage);
 
-#define FINEGRAD_UPDATE(Enum, name)                                                     \
+#define FINEGRAD_UPDATE(Enum, name)                                                        \
   inline void name(const Tensor& target, const Tensor& y) { update(Op::Enum, target, y); } \
   inline void name(const Tensor& target, Scalar y) { update(Op::Enum, target, y); }
 FINEGRAD_UPDATE(Add, operator+=)

@@ -90,8 +90,8 @@ struct Node {
   bool released = false;  // a sweep has freed its saved values
   uint64_t order = 0;     // later nodes have larger numbers
   const Rule* rule = nullptr;
-  int64_t size = 0;    // elements in its gradient
-  Layout layout;  // with `offset`, the part of that gradient which this node produced
+  int64_t size = 0;  // elements in its gradient
+  Layout layout;     // with `offset`, the part of that gradient which this node produced
   int64_t offset = 0;
   std::unique_ptr<NodeExtras> extras;
 

@@ -74,8 +74,8 @@ Layout::Layout(const Dims& sizes, const Dims& strides, const Shift& shift) : Lay
   if (sizes.empty() && !shift.amount) return;
   uint64_t hash = 0;
   for (int dim = 0; dim < sizes.size(); ++dim) {
-    hash = hash_mix(hash + 1, static_cast<uint64_t>(sizes[dim]) ^
-                                  (static_cast<uint64_t>(strides[dim]) << 32));
+    hash = hash_mix(
+        hash + 1, static_cast<uint64_t>(sizes[dim]) ^ (static_cast<uint64_t>(strides[dim]) << 32));
   }
   for (size_t probe = 0; probe < kProbes && !shift.amount; ++probe) {
     std::atomic<const LayoutData*>& slot = interned[(hash + probe) % kSlots];

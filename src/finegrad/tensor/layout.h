@@ -28,7 +28,7 @@ struct LayoutData {
   Dims sizes;
   Dims strides;  // in elements, never negative
   Shift shift;
-  uint64_t hash = 0;  // of sizes and strides
+  uint64_t hash = 0;                                     // of sizes and strides
   mutable std::atomic<const LayoutData*> row = nullptr;  // this without dimension 0, if interned
   mutable std::atomic<uint32_t> refs = 0;                // unless interned
 
@@ -50,7 +50,8 @@ class Layout {
   static Layout dense_like(const Layout& model);
 
   Layout(const Layout& other) : bits_(other.bits_) {
-    if (counted()) [[unlikely]] get()->refs.fetch_add(1, std::memory_order_relaxed);
+    if (counted()) [[unlikely]]
+      get()->refs.fetch_add(1, std::memory_order_relaxed);
   }
   Layout(Layout&& other) noexcept : Layout() { std::swap(bits_, other.bits_); }
   Layout& operator=(Layout other) noexcept {
@@ -58,7 +59,8 @@ class Layout {
     return *this;
   }
   ~Layout() {
-    if (counted()) [[unlikely]] drop();
+    if (counted()) [[unlikely]]
+      drop();
   }
 
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the low bit marks a counted layout

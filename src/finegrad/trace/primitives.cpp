@@ -67,10 +67,10 @@ void trace_combine(Write write, const View& out, const View& in) {
 }
 
 Access matrix_access(const MatrixView& matrix) {
-  const Layout layout({matrix.rows, matrix.columns},
-                      {matrix.rows == 1 ? 0 : matrix.row_stride,
-                       matrix.columns == 1 ? 0 : matrix.column_stride},
-                      *matrix.shift);
+  const Layout layout(
+      {matrix.rows, matrix.columns},
+      {matrix.rows == 1 ? 0 : matrix.row_stride, matrix.columns == 1 ? 0 : matrix.column_stride},
+      *matrix.shift);
   return recorder->access({matrix.storage, layout.get(), matrix.offset});
 }
 

@@ -60,7 +60,8 @@ Access Recorder::access(const View& view, const Dims& shape, const View* offsets
   if (access.shift != kNoId) {
     const Access total{static_cast<Id>(trace_.buffers.size()), kNoId, 0, moves.layout, {}};
     trace_.buffers.push_back({TraceBuffer::Origin::Result, DType::Int64, moves.layout->numel, 0});
-    const Access terms[] = {moves, {access.shift, kNoId, 0, Layout().broadcast(moves.layout->sizes), {}}};
+    const Access terms[] = {moves,
+                            {access.shift, kNoId, 0, Layout().broadcast(moves.layout->sizes), {}}};
     add({.op = Op::Add}, {&total, 1}, terms);
     moves = total;
   }

@@ -31,8 +31,9 @@ struct TraceBuffer {
   int64_t index;
 };
 
-// The elements that an instruction reads or writes. If there is a `shift`, each position moves on by
-// the int64 at the same position of that buffer under `shift_layout`, which is known only at replay.
+// The elements that an instruction reads or writes. If there is a `shift`, each position moves on
+// by the int64 at the same position of that buffer under `shift_layout`, which is known only at
+// replay.
 struct Access {
   Id buffer = kNoId;
   Id shift = kNoId;

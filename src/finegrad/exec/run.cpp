@@ -1,0 +1,60 @@
+#include "finegrad/exec/run.h"
+
+#include <stdexcept>
+
+#include "finegrad/exec/steps.h"
+#include "finegrad/tensor/pool.h"
+
+namespace finegrad::exec {
+
+Outcome run_step(const plan::CallStep& step, const Memory& memory) {
+  std::vector<Array> arrays(step.arguments.size());
+  const std::span<const Array> all = arrays;
+  for (int64_t lane = 0; lane < step.lanes; ++lane) {
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      const plan::CallStep::Argument& argument = step.arguments[i];
+      const int64_t bytes = plan::position(argument.lanes, lane) * size_of(argument.dtype);
+      arrays[i] = {memory.at(argument.start) + bytes, argument.layout.get(), argument.dtype};
+    }
+    step.routine->run(all.first(step.outputs), all.subspan(step.outputs));
+  }
+  return Outcome::Done;
+}
+
+void copy_from(const plan::Location& location, const std::byte* base, DType dtype, int64_t size,
+               std::byte* to) {
+  if (size == 0) return;
+  kernels::active.load[static_cast<int>(dtype)](to, base + location.offset * size_of(dtype),
+                                                {1, 0, nullptr}, {size, location.pitch, nullptr});
+}
+
+std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> bases) {
+  std::byte* arena = bases[plan::kArena];
+  bases[plan::kConstants] = const_cast<std::byte*>(program.constants.data());
+  std::ranges::copy(program.arena_constants, arena);
+  for (const plan::Transfer& input : program.copies_in) {
+    const int64_t item = size_of(input.dtype);
+    std::copy_n(bases[input.base], input.size * item, arena + input.location.offset * item);
+  }
+
+  const pool::Buffer scratch(program.scratch_bytes);
+  const Memory memory{bases.data(), scratch.data(), program.scratch_bytes};
+  for (const plan::Step& step : program.steps) {
+    Outcome outcome = Outcome::Done;
+    try {
+      outcome = std::visit([&](const auto& work) { return run_step(work, memory); }, step.work);
+    } catch (const std::runtime_error& error) {
+      return Miss{error.what(), step.place};
+    }
+    if (outcome == Outcome::ValueDiffers)
+      return Miss{"a value read from a tensor has changed", step.place};
+    if (outcome == Outcome::IndexOutOfRange) return Miss{"an index is out of range", step.place};
+  }
+
+  for (const plan::Transfer& output : program.copies_out) {
+    copy_from(output.location, arena, output.dtype, output.size, bases[output.base]);
+  }
+  return std::nullopt;
+}
+
+}  // namespace finegrad::exec

@@ -1,0 +1,100 @@
+#include "finegrad/plan/lowering.h"
+#include "finegrad/plan/stages.h"
+
+namespace finegrad::plan {
+namespace {
+
+CallStep lower_call(Lowering& lowering, const Batch& batch) {
+  const Task& task = lowering.task(batch);
+  CallStep step{lowering.graph.routines[task.detail], std::ssize(batch.lanes), task.outputs, {}};
+  for (Id slot = 0; slot < task.outputs + task.inputs; ++slot) {
+    const Spread spread = lowering.spread(batch, slot);
+    Dims strides = spread.pattern->layout->strides;
+    for (int64_t& stride : strides) stride *= spread.pitch;
+    step.arguments.push_back(
+        {spread.start, spread.lanes, Layout(spread.pattern->layout->sizes, strides), spread.dtype});
+  }
+  lowering.program.has_effects |= step.routine->has_effects();
+  return step;
+}
+
+}  // namespace
+
+Op combining_op(Write write) {
+  switch (write) {
+    case Write::Product:
+      return Op::Mul;
+    case Write::Max:
+      return Op::Maximum;
+    case Write::Min:
+      return Op::Minimum;
+    default:
+      return Op::Add;
+  }
+}
+
+Axis Lowering::axis(std::vector<int64_t> positions) {
+  const int64_t count = std::ssize(positions);
+  const int64_t stride = count > 1 ? positions[1] : 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (positions[i] != i * stride)
+      return {count, 0, program.tables.emplace_back(std::move(positions)).data()};
+  }
+  return {count, stride, nullptr};
+}
+
+Spread Lowering::spread(const Batch& batch, Id slot, Place Operand::*part) {
+  const auto place = [&](Id lane) -> const Place& {
+    return graph.all(graph.tasks[lane])[slot].*part;
+  };
+  const auto element = [&](Id lane) {
+    const Location& location = graph.values[place(lane).value].location;
+    return location.offset + place(lane).offset * location.pitch;
+  };
+  const Value& value = graph.values[place(batch.lanes[0]).value];
+  const int64_t first = element(batch.lanes[0]);
+  Axis lanes{1, 0, nullptr};
+  if (batch.lanes.size() > 1) {
+    std::vector<int64_t> positions;
+    positions.reserve(batch.lanes.size());
+    for (const Id lane : batch.lanes) positions.push_back(element(lane) - first);
+    lanes = axis(std::move(positions));
+  }
+  return {{value.location.base, first * size_of(value.dtype)},
+          value.dtype,
+          value.location.pitch,
+          &graph.pattern(place(batch.lanes[0])),
+          lanes};
+}
+
+bool Lowering::lanes_write_apart(const Batch& batch) const {
+  if (write(batch) != Write::Sum) return !batch.ordered;
+  const Operand& first = graph.outputs_of(task(batch))[0];
+  const Pattern& pattern = graph.pattern(first.data);
+  std::vector<std::pair<Id, int64_t>> starts;
+  for (const Id lane : batch.lanes) {
+    const Place& place = graph.outputs_of(graph.tasks[lane])[0].data;
+    starts.emplace_back(place.value, place.offset);
+  }
+  std::ranges::sort(starts);
+  const auto collide = [&](const auto& a, const auto& b) {
+    return a.first == b.first && (first.shifted() || b.second - a.second < pattern.layout->extent);
+  };
+  return std::ranges::adjacent_find(starts, collide) == starts.end();
+}
+
+void lower(const Graph& graph, const Schedule& steps, Program& program) {
+  Lowering lowering(graph, program);
+  for (const Batch& batch : steps) {
+    const Task& task = lowering.task(batch);
+    if (task.kind == Kind::Call) {
+      program.steps.push_back({lower_call(lowering, batch), task.place});
+    } else if (task.kind == Kind::Product) {
+      program.steps.push_back({lower_product(lowering, batch), task.place});
+    } else if (!lower_scalars(lowering, batch)) {
+      program.steps.push_back({lower_loop(lowering, batch), task.place});
+    }
+  }
+}
+
+}  // namespace finegrad::plan

@@ -1,0 +1,190 @@
+// Tasks with one signature can be the lanes of one step. Signatures are taken in the order of their
+// strongly connected components, so one that is in no cycle is a single step. Within a cycle, the
+// ready tasks of least mean depth go first, which lets the others gather more lanes.
+#include <queue>
+
+#include "finegrad/plan/dependences.h"
+#include "finegrad/plan/stages.h"
+
+namespace finegrad::plan {
+namespace {
+
+// A task with a larger result gains nothing from lanes, which would only hold more memory.
+constexpr int64_t kLargestLane = 32768;
+
+// Everything but offsets and which values they are: those are lane data.
+class Signatures {
+ public:
+  explicit Signatures(const Graph& graph) : graph_(graph) {}
+
+  size_t count() const { return examples_.size(); }
+
+  Id of(Id at) {
+    const Task& task = graph_.tasks[at];
+    const auto fresh = static_cast<Id>(examples_.size());
+    Id id = fresh;
+    if (task.write != Write::Store || task.outputs == 0 ||
+        graph_.pattern(graph_.all(task)[0].data).numel() <= kLargestLane) {
+      uint64_t hash = hash_of(task.site, task.detail, task.write);
+      for (const Operand& operand : graph_.all(task)) {
+        hash = hash_of(hash, operand.data.pattern, graph_.values[operand.data.value].location.base);
+      }
+      id = ids_.intern(hash, fresh,
+                       [&](Id other) { return alike(task, graph_.tasks[examples_[other]]); });
+    }
+    if (id == fresh) examples_.push_back(at);
+    return id;
+  }
+
+ private:
+  bool alike(const Place& a, const Place& b) const {
+    if (a.pattern != b.pattern) return false;
+    if (a.value == b.value) return true;
+    const Value& x = graph_.values[a.value];
+    const Value& y = graph_.values[b.value];
+    return x.dtype == y.dtype && x.location.base == y.location.base &&
+           (x.location.base == kArena || x.location.pitch == y.location.pitch);
+  }
+
+  bool alike(const Task& a, const Task& b) const {
+    return a.kind == b.kind && a.site == b.site && a.detail == b.detail && a.write == b.write &&
+           a.outputs == b.outputs &&
+           std::ranges::equal(graph_.all(a), graph_.all(b),
+                              [&](const Operand& x, const Operand& y) {
+                                return alike(x.data, y.data) && alike(x.shift, y.shift);
+                              });
+  }
+
+  const Graph& graph_;
+  IdTable ids_;
+  std::vector<Id> examples_;
+};
+
+class Scheduler {
+ public:
+  Scheduler(const Graph& graph, Dependences order)
+      : tasks_(static_cast<Id>(graph.tasks.size())),
+        depth_(std::move(order.depth)),
+        waiting_(depth_.size()) {
+    Signatures signatures(graph);
+    signature_.reserve(tasks_);
+    for (Id task = 0; task < tasks_; ++task) signature_.push_back(signatures.of(task));
+    groups_.resize(signatures.count());
+
+    // Only tasks of one signature can share a step, so other weak arcs are strict.
+    std::vector<Arc> within;
+    for (const Arc& arc : order.weak) {
+      (signature_[arc.from] == signature_[arc.to] ? within : order.strict).push_back(arc);
+    }
+    for (const Arc& arc : order.strict) ++waiting_[arc.to];
+    for (const Arc& arc : within) ++waiting_[arc.to];
+    strict_ = Digraph(depth_.size(), order.strict);
+    weak_ = Digraph(tasks_, within);
+
+    const auto vertex = [&](Id of) {
+      return of < tasks_ ? signature_[of] : of - tasks_ + static_cast<Id>(groups_.size());
+    };
+    for (Arc& arc : order.strict) arc = {vertex(arc.to), vertex(arc.from)};
+    component_ = Digraph(groups_.size() + depth_.size() - tasks_, order.strict).components();
+  }
+
+  Schedule run(bool reverse) {
+    for (Id task = 0; task < tasks_; ++task) {
+      if (waiting_[task] == 0) make_ready(task);
+    }
+    Schedule steps;
+    for (announce(); !queue_.empty(); announce()) {
+      const Entry entry = queue_.top();
+      queue_.pop();
+      Group& group = groups_[entry.signature];
+      if (entry.stamp != group.stamp) continue;
+      steps.push_back(take(group));
+      Batch& batch = steps.back();
+      std::ranges::sort(batch.lanes);
+      for (const Id task : batch.lanes) finish(task);
+      if (reverse && !batch.ordered) std::ranges::reverse(batch.lanes);
+    }
+    return steps;
+  }
+
+ private:
+  struct Group {
+    std::vector<Id> ready;
+    int64_t total_depth = 0;
+    Id stamp = 0;  // tells its latest entry in the queue from older ones
+    bool changed = false;
+  };
+  struct Entry {
+    Id component;
+    double mean_depth;
+    Id signature, stamp;
+
+    bool operator<(const Entry& other) const {
+      return std::tie(component, mean_depth, signature) >
+             std::tie(other.component, other.mean_depth, other.signature);
+    }
+  };
+
+  void make_ready(Id task) {
+    Group& group = groups_[signature_[task]];
+    group.ready.push_back(task);
+    group.total_depth += depth_[task];
+    if (!std::exchange(group.changed, true)) changed_.push_back(signature_[task]);
+  }
+
+  void announce() {
+    for (const Id signature : changed_) {
+      Group& group = groups_[signature];
+      group.changed = false;
+      const double mean =
+          static_cast<double>(group.total_depth) / static_cast<double>(group.ready.size());
+      queue_.push({component_[signature], mean, signature, ++group.stamp});
+    }
+    changed_.clear();
+  }
+
+  Batch take(Group& group) {
+    Batch batch{std::exchange(group.ready, {})};
+    group.total_depth = 0;
+    for (size_t lane = 0; lane < batch.lanes.size(); ++lane) {
+      for (const Id next : weak_.after(batch.lanes[lane])) {
+        if (--waiting_[next] != 0) continue;
+        batch.lanes.push_back(next);
+        batch.ordered = true;
+      }
+    }
+    return batch;
+  }
+
+  void finish(Id task) {
+    for (finished_.push_back(task); !finished_.empty();) {
+      const Id vertex = finished_.back();
+      finished_.pop_back();
+      for (const Id next : strict_.after(vertex)) {
+        if (--waiting_[next] != 0) continue;
+        if (next < tasks_) {
+          make_ready(next);
+        } else {
+          finished_.push_back(next);
+        }
+      }
+    }
+  }
+
+  Id tasks_;
+  std::vector<Id> depth_, waiting_, signature_, component_, changed_, finished_;
+  Digraph strict_{0, {}}, weak_{0, {}};
+  std::vector<Group> groups_;
+  std::priority_queue<Entry> queue_;
+};
+
+}  // namespace
+
+Schedule schedule(const Graph& graph, bool batch, bool reverse) {
+  if (batch) return Scheduler(graph, find_dependences(graph)).run(reverse);
+  Schedule steps(graph.tasks.size());
+  for (Id task = 0; task < steps.size(); ++task) steps[task].lanes = {task};
+  return steps;
+}
+
+}  // namespace finegrad::plan

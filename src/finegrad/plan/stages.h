@@ -1,0 +1,36 @@
+// The planner's passes, in the order in which they run. Each has a file of its name.
+#pragma once
+
+#include "finegrad/plan/compile.h"
+#include "finegrad/plan/graph.h"
+
+namespace finegrad::plan {
+
+// Turns `total = total + v` and `a[k] = a[k] + v` into additions in place, in the same order.
+void regroup(Trace& trace, Request& request);
+
+// Follows what each element holds, so that only true dependences remain. Without `forward_copies`,
+// every copy and store is made.
+Graph rename(Trace trace, const Request& request, bool forward_copies);
+
+// Drops the tasks that nothing needs.
+void prune(Graph& graph);
+
+// Gives each elementwise task a formula and, if `merge`, takes into it the tasks that only it
+// reads.
+void fuse(Graph& graph, bool merge);
+
+// Batches like tasks, if `batch`. With `reverse`, lanes that are free to are put last first, which
+// lines a reverse sweep's lanes up with those of its forward plan.
+Schedule schedule(const Graph& graph, bool batch, bool reverse);
+
+// Lets the first sum into a large cell replace the zeros that it would have been added to.
+void drop_fills(const Graph& graph, Schedule& steps);
+
+// Gives each value a location, and returns the size of the arena. Without `optimise`, elements are
+// always innermost and no memory is reused.
+int64_t lay_out(Graph& graph, const Schedule& steps, bool optimise);
+
+void lower(const Graph& graph, const Schedule& steps, Program& program);
+
+}  // namespace finegrad::plan
