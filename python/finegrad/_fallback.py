@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import enum
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-_MAX_RANK = 8
-_DTYPES = {torch.bool, torch.int32, torch.int64, torch.float32, torch.float64}
+from finegrad._encoding import can_hold, decode, encode
+
 _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.Generator),
@@ -102,24 +102,28 @@ def is_constant(value: object) -> bool:
     return isinstance(value, _CONSTANTS)
 
 
-def _can_hold(tensor: Tensor) -> bool:
-    return (
-        type(tensor) is Tensor
-        and tensor.dtype in _DTYPES
-        and tensor.layout is torch.strided
-        and tensor.is_cpu
-        and not (tensor.is_nested or tensor.is_neg())
-        and tensor.dim() <= _MAX_RANK
-    )
-
-
 def _dense(tensor: Tensor) -> Tensor:
     """Without gaps or overlaps, which `clone` removes while it keeps the order of dimensions."""
     return tensor if tensor.is_contiguous() and tensor.data_ptr() else tensor.clone()
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.data_ptr() else 0
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.numel() > 0 and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def _is_plain_write(original: Tensor, copy: Tensor, decoded: Tensor) -> bool:
+    """Whether an op changed only the elements of `copy`, under the caller's gradient mode."""
+    return (
+        (decoded is copy or _shares_memory(copy, decoded))
+        and encode(decoded).shape == original.shape
+        and encode(decoded).stride() == torch.empty_like(original).stride()
+        and (copy.grad_fn is None or copy.grad_fn.name() != "CloneBackward0")
+    )
+
+
+def _restore(states: Iterable[tuple[torch.Generator, Tensor]]) -> None:
+    for generator, state in states:
+        generator.set_state(state)
 
 
 def _name_of(function: Any) -> str:
@@ -150,11 +154,26 @@ class _Recorded:
                 output.copy_(value)
 
 
+class _Run(NamedTuple):
+    given: list[Tensor]  # the inputs, with copies of those that are written
+    operands: list[Tensor]  # the same, decoded
+    template: Any  # the result, with holes for its tensors
+    results: list[Tensor]
+    encodings: list[Tensor]
+
+
+class Place(NamedTuple):
+    """Where a tensor of the result comes from."""
+
+    kind: str  # "operand", "view" of an operand, "output", or "leaf" made of an output
+    position: int
+    model: Tensor | None = None  # if it is encoded, an empty tensor of its dtype
+    geometry: tuple[Any, ...] = ()  # a view's sizes, strides and offset
+
+
 class Outcome(NamedTuple):
     outputs: list[Tensor]
-    # For each tensor in the result: ("operand", i), ("output", i), ("leaf", i) for an output that
-    # requires a gradient of its own, or ("view", i, sizes, strides, offset) of an operand.
-    places: list[tuple[Any, ...]]
+    places: list[Place]
     template: Any
 
     def assemble(self, tensors: Sequence[Any]) -> Any:
@@ -196,109 +215,98 @@ class Operation(_Recorded):
             targets += [*self.args, *self.kwargs.values()][:1]
         return _holes(targets)
 
-    def _run(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any, list[Tensor]]:
-        """The tensors that the function got, its result with holes, and the tensors in that."""
-        given = list(inputs)
-        for i in self.written:
-            given[i] = inputs[i].clone()
-        result = self.function(*_fill(self.args, given), **_fill(self.kwargs, given))
-        return given, *_hollow(result)
+    def _run(self, inputs: Sequence[Tensor]) -> _Run:
+        given = [t.clone() if i in self.written else t for i, t in enumerate(inputs)]
+        operands = [decode(t, dtype) for t, dtype in zip(given, self.dtypes, strict=True)]
+        result = self.function(*_fill(self.args, operands), **_fill(self.kwargs, operands))
+        template, results = _hollow(result)
+        return _Run(given, operands, template, results, [encode(t) for t in results])
 
-    def start(self, inputs: Sequence[Tensor], is_traced: bool) -> Outcome | None:
+    def _outputs(self, run: _Run) -> list[Tensor]:
+        return [run.given[i] for i in self.written] + [run.encodings[k] for k in self.fresh]
+
+    def start(
+        self, inputs: Sequence[Tensor], dtypes: Sequence[torch.dtype], is_traced: bool
+    ) -> Outcome | None:
         """Run it for the first time. None, with no effect, if it needs PyTorch's own tensors."""
+        self.dtypes = dtypes
         if "batch_norm" in self.name or "instance_norm" in self.name:
             # These update their running statistics without advancing a version.
             self.written = [i for i, t in enumerate(inputs) if t.dim() == 1 and not t.requires_grad]
             self.writes_unversioned = True
-        before = [] if self.is_query else [g.get_state() for g in self.generators]
-        given, self.template, results = self._run(inputs)
-        places = self._locate(inputs, given, results)
+        states = [] if self.is_query else [(g, g.get_state()) for g in self.generators]
+        run = self._run(inputs)
+        places = self._locate(inputs, run, is_traced)
         if places is None:
-            for generator, state in zip(self.generators, before, strict=False):
-                generator.set_state(state)
+            _restore(states)
             return None
-
-        self.fresh = [k for k, place in enumerate(places) if place[0] in ("output", "leaf")]
-        outputs = [_dense(t) for t in self._outputs(given, results)]
+        self.fresh = [k for k, place in enumerate(places) if place.kind in ("output", "leaf")]
+        outputs = [_dense(t) for t in self._outputs(run)]
         is_random = any(word in self.name for word in _SOMETIMES_RANDOM) or not all(
-            torch.equal(generator.get_state(), state)
-            for generator, state in zip(self.generators, before, strict=False)
+            torch.equal(generator.get_state(), state) for generator, state in states
         )
         if is_random and any(output.grad_fn for output in outputs):
-            self.state_count = len(before)
-            outputs += [state.view(torch.int64) for state in before]
-        values = [item for item in _leaves(self.template) if type(item) is not _Hole]
-        reads_values = bool(inputs) and not self.is_query and (any(v is not None for v in values) or not (results or outputs))
-        self.has_effects = is_random or reads_values
-        self.is_recorded = bool(outputs) or self.has_effects
-        self.is_counted = not self.is_query and (self.is_recorded or bool(results))
-        self.can_replay = not is_traced or all(map(is_constant, values))
-        outcome = Outcome(outputs, places, self.template)
-        if not (is_traced and self.can_replay):
-            self.template = None
-        return outcome
+            self.state_count = len(states)
+            outputs += [state.view(torch.int64) for _, state in states]
 
-    def _locate(
-        self, inputs: Sequence[Tensor], given: Sequence[Tensor], results: Sequence[Tensor]
-    ) -> list[tuple[Any, ...]] | None:
-        for i in self.written:
-            was, now = inputs[i], given[i]
-            reshaped = now.shape != was.shape or now.stride() != torch.empty_like(was).stride()
-            unrecorded = now.grad_fn is not None and now.grad_fn.name() == "CloneBackward0"
-            if reshaped or unrecorded or not _can_hold(now):
-                return None
-        if not all(map(_can_hold, results)):
+        # A plan runs an op that gives Python a value, or that can only raise, as a check.
+        values = [item for item in _leaves(run.template) if type(item) is not _Hole]
+        is_check = any(value is not None for value in values) or not (places or outputs)
+        self.has_effects = is_random or (is_check and bool(inputs) and not self.is_query)
+        self.is_recorded = bool(outputs) or self.has_effects
+        self.is_counted = not self.is_query and (self.is_recorded or bool(places))
+        self.can_replay = not is_traced or all(map(is_constant, values))
+        self.values = repr(_leaves(run.template)) if is_traced and self.can_replay else None
+        return Outcome(outputs, places, run.template)
+
+    def _locate(self, inputs: Sequence[Tensor], run: _Run, is_traced: bool) -> list[Place] | None:
+        if not all(_is_plain_write(inputs[i], run.given[i], run.operands[i]) for i in self.written):
             return None
-        places: list[tuple[Any, ...]] = []
+        places: list[Place] = []
         count = len(self.written)
-        for result in results:
-            memory = _memory(result)
-            same = [i for i, t in enumerate(given) if t is result]
-            viewed = [i for i, t in enumerate(given) if memory and _memory(t) == memory]
-            if same:
-                places.append(("operand", same[0]))
-            elif not viewed:
-                is_leaf = result.requires_grad and result.is_leaf and not result._is_view()
-                places.append(("leaf" if is_leaf else "output", count))
-                count += 1
-            elif (view := self._view(result, given, viewed)) is not None:
-                places.append(view)
-            else:
+        for result, encoding in zip(run.results, run.encodings, strict=True):
+            if not can_hold(encoding) or not (encoding is result or is_traced):
                 return None
+            model = None if encoding is result else result.new_empty(0).detach()
+            same = [i for i, operand in enumerate(run.operands) if operand is result]
+            if same:
+                places.append(Place("operand", same[0]))
+            elif any(_shares_memory(result, operand) for operand in run.operands):
+                if (i := self._viewed_by(encoding, run)) is None:
+                    return None
+                geometry = tuple(encoding.shape), encoding.stride(), encoding.storage_offset()
+                places.append(Place("view", i, model, geometry))
+            else:
+                is_leaf = result.requires_grad and result.is_leaf and not result._is_view()
+                if is_leaf and model is not None:
+                    return None
+                places.append(Place("leaf" if is_leaf else "output", count, model))
+                count += 1
         return places
 
-    def _view(
-        self, result: Tensor, given: Sequence[Tensor], candidates: Sequence[int]
-    ) -> tuple[Any, ...] | None:
-        # Operands may start at one address, but each is its own base.
-        exact = [i for i in candidates if result._base is given[i]]
-        if not exact or exact[0] in self.written:
-            return None
-        base = given[exact[0]]
-        if (result.dtype, result.requires_grad) != (base.dtype, base.requires_grad):
-            return None
-        return "view", exact[0], tuple(result.shape), result.stride(), result.storage_offset()
-
-    def _outputs(self, given: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
-        return [given[i] for i in self.written] + [results[k] for k in self.fresh]
+    def _viewed_by(self, view: Tensor, run: _Run) -> int | None:
+        """The operand of which the tape can take the same view."""
+        for i, base in enumerate(run.given):
+            is_alike = (view.dtype, view.requires_grad) == (base.dtype, base.requires_grad)
+            if view._base is base and is_alike and i not in self.written:
+                return i
+        return None
 
     def evaluate(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         states = [g.get_state().view(torch.int64) for g in self.generators[: self.state_count]]
-        given, template, results = self._run(inputs)
-        if self.template is not None and repr(_leaves(template)) != repr(_leaves(self.template)):
+        run = self._run(inputs)
+        if self.values is not None and repr(_leaves(run.template)) != self.values:
             raise RuntimeError(f"{self.name} gave another value")
-        return self._outputs(given, results) + states
+        return self._outputs(run) + states
 
     def recompute(self, inputs: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
-        drawn = [(g, g.get_state()) for g in self.generators[: self.state_count]]
-        for (generator, _), state in zip(drawn, states, strict=True):
-            generator.set_state(state.contiguous().view(torch.uint8).clone())
+        generators = self.generators[: self.state_count]
+        current = [(generator, generator.get_state()) for generator in generators]
+        _restore(zip(generators, (s.clone().view(torch.uint8) for s in states), strict=True))
         try:
-            given, _, results = self._run(inputs)
+            return self._outputs(self._run(inputs))
         finally:
-            for generator, state in drawn:
-                generator.set_state(state)
-        return self._outputs(given, results)
+            _restore(current)
 
 
 class Gradient(_Recorded):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["Module", "Parameter", "Tensor", "Variable"]
+from finegrad._encoding import decode
+
+__all__ = ["Module", "Parameter", "Tensor", "Variable", "decode"]
 
 # PyTorch declares no types for most of what is under these.
 _torch: Any = torch
@@ -322,6 +325,14 @@ def will_use(node: Any, position: int) -> bool:
         return bool(_C._will_engine_execute_node(node.next_functions[position][0]))
     except RuntimeError:  # raised for a leaf that `autograd.grad` was asked about
         return True
+
+
+def warn_of_partial_gradient() -> None:
+    warnings.warn(
+        "finegrad.jit: a hook or retain_grad() on one result of a call does not see the gradient "
+        "that comes through the call's other results. Register it inside the function instead.",
+        stacklevel=2,
+    )
 
 
 def graph_behind(real: Any) -> tuple[Any, int] | None:

@@ -84,7 +84,7 @@ void open_call(State& state) {
   open_calls.push_back(&state);
   // Bodies that run at the same time may pass native objects to each other.
   if (open_calls.size() == 1) return;
-  for (State* other : open_calls) other->exclusive = false;
+  for (State* other : open_calls) other->origin = Origin::Shared;
 }
 
 void hand_over_for(std::string_view reason, std::span<PyObject* const> operands) {
@@ -94,7 +94,7 @@ void hand_over_for(std::string_view reason, std::span<PyObject* const> operands)
   State& state = *nearest_call();
   if (open_calls.size() <= 1) state.live.take_all(orphans);
   for (PyObject* operand : operands) claim_objects(state, operand);
-  state.exclusive = false;
+  state.origin = Origin::Shared;
   hand_over(state, /*body_continues=*/true);
 }
 
@@ -134,7 +134,7 @@ nb::object Call::run(nb::handle function, const Arguments& arguments) {
     if (!is_tensor(value)) state.holders.push_back(nb::borrow(value));
     values.push_back(held.emplace_back(native_argument(*this, value)).ptr());
   }
-  state.exclusive = !is_tracing();
+  state.origin = is_tracing() ? Origin::Shared : Origin::Exclusive;
   open_call(state);
   try {
     nb::object result = call_with(function, {values.data(), arguments.count, arguments.keywords});

@@ -5,6 +5,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
+#include "native/call/encoded.h"
 #include "native/call/fallback.h"
 #include "native/call/state.h"
 
@@ -55,6 +56,7 @@ struct Kept {
   int saved = -1;    // its position among the node's saved values
   int input = -1;    // the input that it is, if that requires a gradient
   Tensor tensor;     // or a tensor with a history of its own
+  nb::object model;  // if it is encoded
   nb::object other;  // or anything else
 };
 
@@ -132,7 +134,8 @@ class PythonFunction : public Function {
  private:
   Kept keep(PyObject* object, const Ends& ends, Tensors& saved) const {
     Kept kept;
-    const Tensor* value = tensor_of(object);
+const Tensor* value = tape_value_of(object);
+if (encoding_of(object) != nullptr) kept.model = nb::borrow(unwrapped(object));
     const int input = position_in(ends.inputs, object);
     const int output = position_in(ends.outputs, object);
     if (value == nullptr) {
@@ -168,7 +171,7 @@ class PythonFunction : public Function {
   static nb::object restore(const Attribute& attribute, const FunctionContext& context) {
     nb::list values;
     for (const Kept& kept : attribute.values) {
-      values.append(kept.other ? kept.other : wrapped(restore(kept, context)));
+      values.append(kept.other ? kept.other : kept.model ? make_encoded(restore(kept, context), kept.model) : wrapped(restore(kept, context)));
     }
     if (attribute.container == nullptr) return values[0];
     return attribute.container == &PyTuple_Type ? own(PyList_AsTuple(values.ptr())) : values;

@@ -11,6 +11,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
+#include "native/call/encoded.h"
 #include "native/call/leaks.h"
 #include "native/call/members.h"
 #include "native/call/state.h"
@@ -171,7 +172,7 @@ class Fallback {
   }
 
   nb::object run() {
-    const bool is_held = std::ranges::all_of(operands(), tensor_of);
+    const bool is_held = std::ranges::all_of(operands(), tape_value_of);
     if (active == nullptr && !any_live()) return call_unwrapped(function_, arguments_);
     if (!is_held && has("is_query")) return call_unwrapped(function_, arguments_);
     if (is_held && !has("needs_real_tensors")) {
@@ -191,18 +192,23 @@ class Fallback {
   bool has(const char* trait) const { return is_true(operation_.attr(trait)); }
   bool any_live() const {
     return std::ranges::any_of(operands(), [](PyObject* operand) {
-      return is_native(operand) && as_native(operand)->value.defined();
+      return is_native(operand) && (as_native(operand)->value.defined() || encoding_of(operand));
     });
   }
 
   // Null, with nothing changed, if the op turns out to need PyTorch's own tensors.
   nb::object run_on_tape() {
-    for (PyObject* operand : operands()) inputs_.push_back(*tensor_of(operand));
+    nb::list dtypes;
+    for (PyObject* operand : operands()) {
+      const DType held = inputs_.emplace_back(*tape_value_of(operand)).dtype();
+      const Quiet quiet;
+      dtypes.append(encoding_of(operand) ? nb::getattr(unwrapped(operand), "dtype") : nb::steal(to_python(held)));
+    }
     nb::object outcome;
     const bool is_traced = is_tracing();
     try {
       const InPyTorch in_pytorch;
-      outcome = operation_.attr("start")(export_inputs(inputs_), is_traced);
+      outcome = operation_.attr("start")(export_inputs(inputs_), dtypes, is_traced);
     } catch (const nb::python_error&) {
       refuse_replay(name_ + " raised an exception");
       throw;
@@ -231,20 +237,25 @@ class Fallback {
   }
 
   nb::object result_at(nb::handle place) {
-    const auto kind = nb::cast<std::string>(place[0]);
-    const auto position = nb::cast<size_t>(place[1]);
+    const auto kind = nb::cast<std::string>(place.attr("kind"));
+    const auto position = nb::cast<size_t>(place.attr("position"));
     if (kind == "operand") return nb::borrow(operands()[position]);
-    if (kind == "output") return wrapped(outputs_[position]);
-    if (kind == "leaf") return wrapped(make_leaf(outputs_[position]));
+    Tensor value = kind == "view" ? view_of(position, nb::getattr(place, "geometry")) : outputs_[position];
+    if (kind == "leaf") value = make_leaf(value);
+    const nb::object model = place.attr("model");
+    return model.is_none() ? wrapped(std::move(value)) : make_encoded(std::move(value), model);
+  }
+
+  Tensor view_of(size_t position, nb::handle geometry) const {
     // Integers among the other operands may have chosen the view.
     for (size_t i = 0; i < inputs_.size() && is_tracing(); ++i) {
       if (i != position && !is_floating(inputs_[i].dtype())) observe(inputs_[i]);
     }
     Dims sizes;
     Dims strides;
-    parse(nb::object(place[2]).ptr(), sizes);
-    parse(nb::object(place[3]).ptr(), strides);
-    return wrapped(restride(inputs_[position], sizes, strides, nb::cast<int64_t>(place[4])));
+    parse(items_of(geometry.ptr())[0], sizes);
+parse(items_of(geometry.ptr())[1], strides);
+return restride(inputs_[position], sizes, strides, nb::cast<int64_t>(geometry[2]));
   }
 
   PyObject* function_;

@@ -48,17 +48,17 @@ void make_unique_owners(std::vector<Tensor>& gradients) {
 class Graph {
  public:
   Graph(std::vector<Tensor> outputs, std::vector<Ref<Node>> leaves,
-        std::shared_ptr<Watches> watches, bool exclusive)
-      : outputs_(std::move(outputs)),
+        std::shared_ptr<Watches> watches, Origin origin) : outputs_(std::move(outputs)),
         leaves_(std::move(leaves)),
         watches_(std::move(watches)),
-        exclusive_(exclusive) {}
+        exclusive_(origin == Origin::Exclusive), is_replay_(origin == Origin::Replay) {}
 
   const std::vector<Tensor>& outputs() const { return outputs_; }
 
-  nb::tuple forward() const {
+  nb::tuple forward() {
     nb::list exported;
     for (const Tensor& output : outputs_) exported.append(export_tensor(output));
+    for (size_t i = 0; outputs_.size() > 1 && i < outputs_.size(); ++i) exported_.emplace_back(nb::object(exported[i]));
     return nb::tuple(exported);
   }
 
@@ -66,6 +66,7 @@ class Graph {
   nb::object backward(nb::handle node, const nb::tuple& seeds, bool again) {
     Call call;
     State& state = *nearest_call();
+state.origin = Origin::Shared;
     const bool create_graph = modes.grad_enabled;
     std::vector<Tensor> outputs;
     std::vector<Tensor> values;
@@ -76,6 +77,7 @@ class Graph {
       if (!values.back().defined()) return nb::none();
     }
     check_versions(outputs);
+warn_of_partial_gradients(outputs);
     if (create_graph) {
       exclusive_ = false;
       state.inherited = watches_;
@@ -128,6 +130,23 @@ class Graph {
     }
   }
 
+  // PyTorch takes the outputs for siblings, so it shows the hooks of one no gradient that comes
+  // through another.
+  void warn_of_partial_gradients(std::span<const Tensor> seeded) const {
+    const Quiet quiet;
+    for (size_t i = 0; i < exported_.size(); ++i) {
+      const nb::object real = exported_[i]();
+      if (real.is_none() || !outputs_[i].defined()) continue;
+      if (!is_true(real.attr(FINEGRAD_NAME("retains_grad"))) && !is_true(real.attr(FINEGRAD_NAME("_backward_hooks")))) continue;
+      const Node* watched = outputs_[i].root().node.get();
+      std::vector<Tensor> others(seeded.begin(), seeded.end());
+      std::erase_if(others, [&](const Tensor& other) { return other.root().node.get() == watched; });
+      // The outputs of a replay hide how they depend on each other.
+      if (others.empty() || (!is_replay_ && !any_node(others, [&](Node& node) { return &node == watched; }))) continue;
+      pytorch.module.attr("warn_of_partial_gradient")();
+    }
+  }
+
   // PyTorch says that it wants a leaf's gradient only by an exception, which costs more than most
   // gradients do. Those with a graph of their own are worth it.
   std::vector<size_t> asked_for(nb::handle node, bool create_graph) const {
@@ -173,13 +192,15 @@ class Graph {
   std::vector<Tensor> outputs_;    // undefined once a backward pass has spent them
   std::vector<Ref<Node>> leaves_;  // each has a `Source`
   std::shared_ptr<Watches> watches_;
-  bool exclusive_;
+  std::vector<nb::weakref> exported_;  // if there are several outputs
+bool exclusive_;
+bool is_replay_;
 };
 
 }  // namespace
 
 std::vector<nb::object> attach(std::span<const Tensor> outputs,
-                               const std::shared_ptr<Watches>& watches, bool exclusive) {
+                               const std::shared_ptr<Watches>& watches, Origin origin) {
   std::vector<nb::object> results(outputs.size());
   for (Component& component : components(outputs)) {
     std::erase_if(component.leaves,
@@ -192,7 +213,7 @@ std::vector<nb::object> attach(std::span<const Tensor> outputs,
     std::vector<Tensor> values;
     for (const size_t i : component.outputs) values.push_back(outputs[i]);
     const nb::object graph =
-        nb::cast(Graph(std::move(values), std::move(component.leaves), watches, exclusive));
+        nb::cast(Graph(std::move(values), std::move(component.leaves), watches, origin));
     inputs[0] = graph.ptr();
     const nb::object attached = call_with(pytorch.attach, {inputs.data(), inputs.size(), nullptr});
     for (size_t i = 0; i < component.outputs.size(); ++i) {

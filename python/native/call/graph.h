@@ -16,11 +16,17 @@ struct Watch {
 };
 using Watches = std::vector<Watch>;
 
+// How a tape came about.
+enum class Origin : uint8_t {
+  Replay,
+  Shared,     // by ops, and a plan or another node of PyTorch's may reach it too
+  Exclusive,  // by ops, and a backward pass may free the saved values that it reads
+};
+
 // Torch tensors on the memory of `outputs`, whose histories lead through the tape to the torch
-// tensors behind its leaves. Each output requires a gradient. With `exclusive`, a backward pass
-// frees the saved values that it reads. PyTorch's gradient mode must be on.
+// tensors behind its leaves. Each output requires a gradient. PyTorch's gradient mode must be on.
 std::vector<nb::object> attach(std::span<const Tensor> outputs,
-                               const std::shared_ptr<Watches>& watches, bool exclusive);
+                               const std::shared_ptr<Watches>& watches, Origin origin);
 
 // The tape's value of a torch tensor that `attach` gave, followed by the other outputs of its node,
 // and the node's edges for those. Empty for any other tensor.

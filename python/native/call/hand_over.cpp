@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "finegrad/ops/views.h"
+#include "native/call/encoded.h"
 #include "native/call/members.h"
 #include "native/call/state.h"
 
@@ -87,8 +88,8 @@ class Handover {
       leaf.attr("grad") = nb::handle(unwrapped(gradient.ptr()));
     }
     for (Import& import : state_.imports.all()) retire(as_native(import.object.ptr()));
-    state_.imports.clear();
-  }
+    while (state_.encoded.first() != nullptr) decode(state_.encoded.first());
+state_.imports.clear(); }
 
  private:
   void collect() {
@@ -156,7 +157,7 @@ class Handover {
       if (import.recorded) outputs.push_back(import.value);
     }
     if (outputs.empty()) return;
-    histories_ = attach(outputs, watches_, state_.exclusive);
+    histories_ = attach(outputs, watches_, state_.origin);
     for (size_t i = 0; i < places.size(); ++i) *places[i] = histories_[i];
     histories_.erase(histories_.begin(), histories_.begin() + std::ssize(places));
   }
@@ -216,6 +217,16 @@ class Handover {
   void retire(NativeTensor* object) {
     object->value = Tensor();
     state_.retired.add(object);
+  }
+
+  void decode(NativeTensor* object) {
+    const nb::object held = nb::borrow(as_object(object));
+    state_.retired.add(object);
+    const nb::object encoding = nb::borrow(unwrapped(encoding_of(held.ptr())));
+    nb::delattr(held, FINEGRAD_NAME("_finegrad_encoding"));
+    const nb::object real = pytorch.module.attr("decode")(encoding, nb::getattr(object->real, "dtype"));
+    move_attributes(object, real);
+    Py_SETREF(object->real, Py_NewRef(real.ptr()));
   }
 
   static void move_attributes(NativeTensor* object, nb::handle real) {

@@ -5,6 +5,7 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
+#include "native/call/encoded.h"
 #include "native/call/fallback.h"
 #include "native/call/state.h"
 #include "native/call/sweeps.h"
@@ -213,7 +214,9 @@ nb::object run_member(PyObject* function, const Arguments& arguments) {
   if (position == nullptr || arguments.count == 0) return {};
   const Row& row = kRows[PyLong_AsSize_t(position)];
   if (is_tracing()) mark_site();
-  if (nb::object result = row.run(function, arguments)) return result;
+  if (std::ranges::none_of(all_of(arguments), encoding_of)) {
+if (nb::object result = row.run(function, arguments)) return result;
+}
   return run_in_pytorch(function, arguments,
                         std::string(row.name) + " ran on PyTorch's own tensors");
 }

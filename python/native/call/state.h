@@ -50,6 +50,7 @@ struct Call::State {
   Modes outer_modes;
 
   ObjectList live;     // with a value
+  ObjectList encoded;  // of a dtype that finegrad lacks
   ObjectList retired;  // forwarding to a torch tensor
   Imports imports;
   std::vector<nb::object> holders;     // where the body may have left native objects
@@ -59,8 +60,7 @@ struct Call::State {
 
   bool open = false;     // PyTorch's entry points lead to finegrad
   bool passive = false;  // the body has entered a mode that only PyTorch implements
-  // No other graph and no plan can reach its tape, so a sweep may free what it visits.
-  bool exclusive = false;
+  Origin origin = Origin::Replay;
 };
 
 using State = Call::State;

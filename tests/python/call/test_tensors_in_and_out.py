@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import subprocess
 import sys
+import warnings
 import weakref
 from pathlib import Path
 
@@ -284,3 +285,19 @@ def test_the_interpreter_exits_cleanly_with_graphs_alive():
     folder = Path(finegrad.__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_watching_a_result_that_feeds_another_warns():
+    def f(x):
+        shared = x * 2
+        hidden = shared.sin()
+        return hidden, hidden.sum(), shared.cos()
+
+    hidden, loss, sibling = eager(f)(leaf())
+    sibling.retain_grad()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        (loss + sibling.sum()).backward(retain_graph=True)
+    hidden.retain_grad()
+    with pytest.warns(UserWarning, match="Register it inside the function"):
+        loss.backward()
