@@ -41,6 +41,7 @@ _IN_PLACE = _names(
     """__iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ __ipow__
     __irshift__ __isub__ __itruediv__ __ixor__ __setitem__"""
 )
+_WRITE_SEVERAL = ("_amp_", "_fused_", "fused_", "module_load", "rrelu_with_noise")
 # Whether these draw random numbers depends on the values that they are given.
 _SOMETIMES_RANDOM = ("rrelu", "poisson", "binomial")
 
@@ -131,6 +132,14 @@ def _name_of(function: Any) -> str:
     return str(name).partition(".")[0]
 
 
+def _writes_elsewhere(function: Any, name: str) -> bool:
+    """Whether it may write to more than its first argument and `out`."""
+    schemas = [function._schema] if hasattr(function, "_schema") else []
+    schemas += getattr(function, "_schemas", {}).values()
+    arguments = [argument for schema in schemas for argument in schema.arguments]
+    return name.startswith(_WRITE_SEVERAL) or any(a.is_write and not a.is_out for a in arguments)
+
+
 class _Recorded:
     """What the tape and a plan keep. It holds no tensor of any one call."""
 
@@ -198,7 +207,7 @@ class Operation(_Recorded):
         self.is_query = kind in _QUERIES and not by_identity
         self.written = self._targets(kind)
         self.writes_unversioned = False
-        is_opaque = getattr(getattr(function, "_schema", None), "is_mutable", False) or any(
+        is_opaque = _writes_elsewhere(function, kind) or any(
             kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad")
         )
         self.may_change_operands = bool(self.written) or by_identity or is_opaque
@@ -236,6 +245,11 @@ class Operation(_Recorded):
             self.writes_unversioned = True
         states = [] if self.is_query else [(g, g.get_state()) for g in self.generators]
         run = self._run(inputs)
+        if any(not tensor.is_inference() and tensor._version for tensor in inputs):
+            raise RuntimeError(
+                f"{self.name}: expected an op that writes to an operand to say so by its name or "
+                "its schema, got one that does not. Call it outside finegrad.jit."
+            )
         places = self._locate(inputs, run, is_traced)
         if places is None:
             _restore(states)

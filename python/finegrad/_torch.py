@@ -101,6 +101,7 @@ MODE_CHANGES = [
 ]
 PYTORCH_ONLY = [
     (Parameter, "__new__"),
+    (Tensor, "_make_subclass"),
     (_torch._functorch.apis, "vmap_impl"),
     (_transforms, "grad_and_value_impl"),
     (_transforms, "_vjp_with_argnums"),

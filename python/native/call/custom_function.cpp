@@ -134,8 +134,8 @@ class PythonFunction : public Function {
  private:
   Kept keep(PyObject* object, const Ends& ends, Tensors& saved) const {
     Kept kept;
-const Tensor* value = tape_value_of(object);
-if (encoding_of(object) != nullptr) kept.model = nb::borrow(unwrapped(object));
+    const Tensor* value = tape_value_of(object);
+    if (encoding_of(object) != nullptr) kept.model = nb::borrow(unwrapped(object));
     const int input = position_in(ends.inputs, object);
     const int output = position_in(ends.outputs, object);
     if (value == nullptr) {
@@ -171,7 +171,9 @@ if (encoding_of(object) != nullptr) kept.model = nb::borrow(unwrapped(object));
   static nb::object restore(const Attribute& attribute, const FunctionContext& context) {
     nb::list values;
     for (const Kept& kept : attribute.values) {
-      values.append(kept.other ? kept.other : kept.model ? make_encoded(restore(kept, context), kept.model) : wrapped(restore(kept, context)));
+      values.append(kept.other   ? kept.other
+                    : kept.model ? make_encoded(restore(kept, context), kept.model)
+                                 : wrapped(restore(kept, context)));
     }
     if (attribute.container == nullptr) return values[0];
     return attribute.container == &PyTuple_Type ? own(PyList_AsTuple(values.ptr())) : values;

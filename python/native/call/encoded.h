@@ -1,8 +1,8 @@
 // Tensors of other dtypes in a trace.
 //
 // While tracing, a half, complex or small integer result becomes an object without a value of its
-// own, so every op on it falls back. The tape works on its encoding: a native tensor of a dtype that
-// holds it exactly. That lets a plan replay those ops.
+// own, so every op on it falls back. The tape works on its encoding: a native tensor of a dtype
+// that holds it exactly. That lets a plan replay those ops.
 #pragma once
 
 #include "native/call/state.h"

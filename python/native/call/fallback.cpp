@@ -202,7 +202,8 @@ class Fallback {
     for (PyObject* operand : operands()) {
       const DType held = inputs_.emplace_back(*tape_value_of(operand)).dtype();
       const Quiet quiet;
-      dtypes.append(encoding_of(operand) ? nb::getattr(unwrapped(operand), "dtype") : nb::steal(to_python(held)));
+      dtypes.append(encoding_of(operand) ? nb::getattr(unwrapped(operand), "dtype")
+                                         : nb::steal(to_python(held)));
     }
     nb::object outcome;
     const bool is_traced = is_tracing();
@@ -240,7 +241,8 @@ class Fallback {
     const auto kind = nb::cast<std::string>(place.attr("kind"));
     const auto position = nb::cast<size_t>(place.attr("position"));
     if (kind == "operand") return nb::borrow(operands()[position]);
-    Tensor value = kind == "view" ? view_of(position, nb::getattr(place, "geometry")) : outputs_[position];
+    Tensor value =
+        kind == "view" ? view_of(position, nb::getattr(place, "geometry")) : outputs_[position];
     if (kind == "leaf") value = make_leaf(value);
     const nb::object model = place.attr("model");
     return model.is_none() ? wrapped(std::move(value)) : make_encoded(std::move(value), model);
@@ -254,8 +256,8 @@ class Fallback {
     Dims sizes;
     Dims strides;
     parse(items_of(geometry.ptr())[0], sizes);
-parse(items_of(geometry.ptr())[1], strides);
-return restride(inputs_[position], sizes, strides, nb::cast<int64_t>(geometry[2]));
+    parse(items_of(geometry.ptr())[1], strides);
+    return restride(inputs_[position], sizes, strides, nb::cast<int64_t>(geometry[2]));
   }
 
   PyObject* function_;

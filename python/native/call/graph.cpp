@@ -48,17 +48,20 @@ void make_unique_owners(std::vector<Tensor>& gradients) {
 class Graph {
  public:
   Graph(std::vector<Tensor> outputs, std::vector<Ref<Node>> leaves,
-        std::shared_ptr<Watches> watches, Origin origin) : outputs_(std::move(outputs)),
+        std::shared_ptr<Watches> watches, Origin origin)
+      : outputs_(std::move(outputs)),
         leaves_(std::move(leaves)),
         watches_(std::move(watches)),
-        exclusive_(origin == Origin::Exclusive), is_replay_(origin == Origin::Replay) {}
+        exclusive_(origin == Origin::Exclusive),
+        is_replay_(origin == Origin::Replay) {}
 
   const std::vector<Tensor>& outputs() const { return outputs_; }
 
   nb::tuple forward() {
     nb::list exported;
     for (const Tensor& output : outputs_) exported.append(export_tensor(output));
-    for (size_t i = 0; outputs_.size() > 1 && i < outputs_.size(); ++i) exported_.emplace_back(nb::object(exported[i]));
+    for (size_t i = 0; outputs_.size() > 1 && i < outputs_.size(); ++i)
+      exported_.emplace_back(nb::object(exported[i]));
     return nb::tuple(exported);
   }
 
@@ -66,7 +69,7 @@ class Graph {
   nb::object backward(nb::handle node, const nb::tuple& seeds, bool again) {
     Call call;
     State& state = *nearest_call();
-state.origin = Origin::Shared;
+    state.origin = Origin::Shared;
     const bool create_graph = modes.grad_enabled;
     std::vector<Tensor> outputs;
     std::vector<Tensor> values;
@@ -77,7 +80,7 @@ state.origin = Origin::Shared;
       if (!values.back().defined()) return nb::none();
     }
     check_versions(outputs);
-warn_of_partial_gradients(outputs);
+    warn_of_partial_gradients(outputs);
     if (create_graph) {
       exclusive_ = false;
       state.inherited = watches_;
@@ -137,12 +140,17 @@ warn_of_partial_gradients(outputs);
     for (size_t i = 0; i < exported_.size(); ++i) {
       const nb::object real = exported_[i]();
       if (real.is_none() || !outputs_[i].defined()) continue;
-      if (!is_true(real.attr(FINEGRAD_NAME("retains_grad"))) && !is_true(real.attr(FINEGRAD_NAME("_backward_hooks")))) continue;
+      if (!is_true(real.attr(FINEGRAD_NAME("retains_grad"))) &&
+          !is_true(real.attr(FINEGRAD_NAME("_backward_hooks"))))
+        continue;
       const Node* watched = outputs_[i].root().node.get();
       std::vector<Tensor> others(seeded.begin(), seeded.end());
-      std::erase_if(others, [&](const Tensor& other) { return other.root().node.get() == watched; });
+      std::erase_if(others,
+                    [&](const Tensor& other) { return other.root().node.get() == watched; });
       // The outputs of a replay hide how they depend on each other.
-      if (others.empty() || (!is_replay_ && !any_node(others, [&](Node& node) { return &node == watched; }))) continue;
+      if (others.empty() ||
+          (!is_replay_ && !any_node(others, [&](Node& node) { return &node == watched; })))
+        continue;
       pytorch.module.attr("warn_of_partial_gradient")();
     }
   }
@@ -193,8 +201,8 @@ warn_of_partial_gradients(outputs);
   std::vector<Ref<Node>> leaves_;  // each has a `Source`
   std::shared_ptr<Watches> watches_;
   std::vector<nb::weakref> exported_;  // if there are several outputs
-bool exclusive_;
-bool is_replay_;
+  bool exclusive_;
+  bool is_replay_;
 };
 
 }  // namespace

@@ -89,7 +89,8 @@ class Handover {
     }
     for (Import& import : state_.imports.all()) retire(as_native(import.object.ptr()));
     while (state_.encoded.first() != nullptr) decode(state_.encoded.first());
-state_.imports.clear(); }
+    state_.imports.clear();
+  }
 
  private:
   void collect() {
@@ -224,7 +225,8 @@ state_.imports.clear(); }
     state_.retired.add(object);
     const nb::object encoding = nb::borrow(unwrapped(encoding_of(held.ptr())));
     nb::delattr(held, FINEGRAD_NAME("_finegrad_encoding"));
-    const nb::object real = pytorch.module.attr("decode")(encoding, nb::getattr(object->real, "dtype"));
+    const nb::object real =
+        pytorch.module.attr("decode")(encoding, nb::getattr(object->real, "dtype"));
     move_attributes(object, real);
     Py_SETREF(object->real, Py_NewRef(real.ptr()));
   }

@@ -215,8 +215,8 @@ nb::object run_member(PyObject* function, const Arguments& arguments) {
   const Row& row = kRows[PyLong_AsSize_t(position)];
   if (is_tracing()) mark_site();
   if (std::ranges::none_of(all_of(arguments), encoding_of)) {
-if (nb::object result = row.run(function, arguments)) return result;
-}
+    if (nb::object result = row.run(function, arguments)) return result;
+  }
   return run_in_pytorch(function, arguments,
                         std::string(row.name) + " ran on PyTorch's own tensors");
 }
