@@ -8,6 +8,18 @@ namespace {
 
 constexpr size_t kMostEntries = 16;
 
+// Marks a call in progress: one that the body makes to itself is just part of it.
+class Running {
+ public:
+  explicit Running(bool& flag) : flag_(flag) { flag_ = true; }
+  Running(const Running&) = delete;
+  Running& operator=(const Running&) = delete;
+  ~Running() { flag_ = false; }
+
+ private:
+  bool& flag_;
+};
+
 void append(std::string& key, int64_t number) {
   key.append(reinterpret_cast<const char*>(&number), sizeof number);
 }
@@ -81,41 +93,40 @@ std::vector<Tensor> PlanCache::record(Entry& entry, std::span<const Tensor> argu
 
 std::vector<Tensor> PlanCache::call(std::span<const Tensor> arguments, std::string settings,
                                     const Body& body) {
+  if (running_) return body(arguments);
   if (is_tracing() || !std::ranges::all_of(arguments, &Tensor::defined)) {
     reason_ = is_tracing() ? "it is part of another recording" : "an argument is undefined";
     return body(arguments);
   }
   std::string key = key_of(arguments, std::move(settings));
   const auto known = std::ranges::find(entries_, key, &Entry::key);
-  // The body may call this again, so the entry is off the list while it runs.
-  std::list<Entry> held;
-  if (known != entries_.end()) held.splice(held.begin(), entries_, known);
-  const bool first = held.empty();
-  Entry& entry = first ? held.emplace_back(Entry{std::move(key), {}, {}}) : held.front();
-  const auto finish = [&](std::vector<Tensor> results) {
-    entries_.splice(entries_.begin(), held);
+  const bool first = known == entries_.end();
+  if (first) {
+    entries_.push_front({std::move(key), {}, {}});
     if (entries_.size() > kMostEntries) entries_.pop_back();
-    return results;
-  };
-
-  if (first) return finish(first_call(entry, arguments, body));
+  } else {
+    entries_.splice(entries_.begin(), entries_, known);
+  }
+  Entry& entry = entries_.front();
+  const Running running(running_);
+  if (first) return first_call(entry, arguments, body);
   if (!entry.refusal.empty() || entry.rest-- > 0) {
     reason_ = entry.refusal.empty() ? "its replays keep being abandoned" : entry.refusal;
-    return finish(body(arguments));
+    return body(arguments);
   }
   reason_ = "it was being recorded";
-  if (!entry.plan) return finish(record(entry, arguments, body));
+  if (!entry.plan) return record(entry, arguments, body);
   if (std::optional<std::vector<Tensor>> results = entry.plan->run(densified(arguments, false))) {
     reason_.clear();
     entry.misses = 0;
-    return finish(std::move(*results));
+    return std::move(*results);
   }
   reason_ = entry.plan->miss();
   if (++entry.misses > 1) {
     entry.plan = nullptr;
     entry.rest = int64_t{1} << std::min<int64_t>(entry.misses, 20);
   }
-  return finish(body(arguments));
+  return body(arguments);
 }
 
 }  // namespace finegrad

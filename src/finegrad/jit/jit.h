@@ -39,6 +39,7 @@ class PlanCache {
   std::vector<Tensor> record(Entry& entry, std::span<const Tensor> arguments, const Body& body);
 
   Passes passes_;
+  bool running_ = false;
   std::list<Entry> entries_;  // the latest first
   std::string reason_ = "it has not been called";
 };

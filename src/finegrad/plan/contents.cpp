@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kLongestTable = 4096;
 // Copying a piece costs about as much as copying this many more elements.
 constexpr int64_t kElementsPerPiece = 64;
-constexpr size_t kFewPieces = 16;
+constexpr int64_t kFewPieces = 16;
 
 }  // namespace
 
@@ -23,6 +23,7 @@ void Contents::set(Id buffer, Id value, int64_t offset, int64_t stride) {
 void Contents::patch(Id buffer, const Layout& layout, int64_t offset, const Place& source) {
   State& state = buffers_[buffer];
   state.patches.resize(trace_.buffers[buffer].size);
+  state.snapshot = kNoId;
   const Id store = state.last_store = static_cast<Id>(stores_.size());
   stores_.push_back({layout, offset, source, builder_.site, builder_.place});
   indices_.resize(layout->numel);
@@ -59,8 +60,21 @@ Id Contents::copy(Id buffer) {
 }
 
 Place Contents::run(Id buffer) {
-  if (!is_run(buffer)) set(buffer, copy(buffer));
+  const Id snapshot = buffers_[buffer].snapshot;
+  if (!is_run(buffer)) set(buffer, snapshot != kNoId ? snapshot : copy(buffer));
   return {buffers_[buffer].value, kNoId, buffers_[buffer].offset};
+}
+
+// The patches stay, so that the next snapshot of a reused scratch array does not wait for this one.
+// They go once too many old ones would be copied again each time.
+void Contents::take_snapshot(Id buffer) {
+  State& state = buffers_[buffer];
+  const Layout all = builder_.squeezed(Layout::contiguous({trace_.buffers[buffer].size}));
+  const std::vector<Id> stores = count_visible(state, all, 0);
+  const auto old = std::ranges::lower_bound(stores, state.stores_seen) - stores.begin();
+  state.snapshot = assemble(buffer, all, 0, stores);
+  state.stores_seen = static_cast<Id>(stores_.size());
+  if (old > kFewPieces) set(buffer, state.snapshot);
 }
 
 Place Contents::under(Id buffer, const Layout& layout, int64_t offset) {
@@ -172,6 +186,7 @@ Place Contents::find(Id buffer, const Layout& layout, int64_t offset) {
   if (layout->numel == 0)
     return {builder_.zero(trace_.buffers[buffer].dtype), builder_.pattern(layout), 0};
   if (state.patches.empty()) return under(buffer, layout, offset);
+  if (state.snapshot != kNoId) return {state.snapshot, builder_.pattern(layout), offset};
   if (const std::optional<Place> place = in_one_value(buffer, layout, offset)) return *place;
 
   const Id id =
@@ -182,11 +197,11 @@ Place Contents::find(Id buffer, const Layout& layout, int64_t offset) {
     const std::vector<Id> stores = count_visible(state, view, offset);
     const int64_t size = trace_.buffers[buffer].size;
     if (4 * layout->numel >= size ||
-        (stores.size() > kFewPieces && std::ssize(stores) * kElementsPerPiece >= size)) {
+        (std::ssize(stores) > kFewPieces && std::ssize(stores) * kElementsPerPiece >= size)) {
       for (const Id store : stores) stores_[store].visible = 0;
-      assembled_.push_back(kNoId);  // the buffer is whole from here on, so this is never read
-      run(buffer);
-      return under(buffer, layout, offset);
+      assembled_.push_back(kNoId);  // never read: the snapshot is found first
+      take_snapshot(buffer);
+      return find(buffer, layout, offset);
     }
     assembled_.push_back(assemble(buffer, view, offset, stores));
   }

@@ -48,6 +48,8 @@ class Contents {
     Id value = kNoId;
     bool open = false;
     Id last_store = kNoId;
+    Id snapshot = kNoId;  // a value with all of the patched buffer as it is now
+    Id stores_seen = 0;   // by the last snapshot
     int64_t offset = 0;
     int64_t stride = 1;
     std::vector<Element> patches;
@@ -59,6 +61,7 @@ class Contents {
     bool operator==(const Assembly& other) const = default;
   };
 
+  void take_snapshot(Id buffer);
   Place under(Id buffer, const Layout& layout, int64_t offset);
   std::optional<Place> in_one_value(Id buffer, const Layout& layout, int64_t offset);
   std::vector<Id> count_visible(const State& state, const Layout& layout, int64_t offset);

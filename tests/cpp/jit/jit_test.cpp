@@ -1,0 +1,204 @@
+#include "tensor_testing.h"
+
+namespace finegrad {
+namespace {
+
+using testing::HasSubstr;
+
+// Takes a [40, 6] and a [6, 6] leaf, and 40 indices below 6.
+using Loop = Tensor (*)(const Tensor& x, const Tensor& w, const Tensor& k);
+
+Tensor columns(const Tensor& x, const Tensor& w, const Tensor& /*k*/) {
+  Tensor out = zeros({40}, DType::Float64);
+  for (int64_t i = 0; i < 40; ++i) out[39 - i] = matmul(w[0], x[i]);
+  return out;
+}
+
+Tensor scatter_add(const Tensor& x, const Tensor& w, const Tensor& k) {
+  Tensor out = w * 2;
+  for (int64_t i = 0; i < 40; ++i) out[i % 6][k[i]] += (1 - x[i][0]) * x[i][k[i]];
+  return out;
+}
+
+Tensor running_sum(const Tensor& x, const Tensor& w, const Tensor& /*k*/) {
+  Tensor total = w[0];
+  for (int64_t i = 0; i < 40; ++i) total = total + x[i] * w[1][i % 6];
+  return total;
+}
+
+Tensor scratch_matrix(const Tensor& x, const Tensor& w, const Tensor& /*k*/) {
+  const Tensor scratch = eye(6, 6, DType::Float64);
+  Tensors results;
+  for (int64_t i = 0; i < 40; ++i) {
+    scratch[0][1] = sin(x[i][0]);
+    scratch[2] = x[i];
+    results.push_back(sum(matmul(scratch, w), {0}));
+  }
+  return stack(results);
+}
+
+Tensor padded_stencil(const Tensor& x, const Tensor& /*w*/, const Tensor& /*k*/) {
+  Tensors results;
+  for (const Tensor& row : unbind(x)) {
+    const Tensor padded = cat(Tensors{narrow(row, 0, 0, 1), row, narrow(row, 0, 5, 1)});
+    results.push_back(tanh(narrow(padded, 0, 0, 6) - narrow(padded, 0, 2, 6)) * row);
+  }
+  return stack(results, 1);
+}
+
+Tensor recurrence(const Tensor& x, const Tensor& w, const Tensor& k) {
+  const Tensor states = zeros({41, 6}, DType::Float64);
+  for (int64_t i = 0; i < 40; ++i)
+    states[i + 1] = tanh(matmul(states[i], w) / 6 + log(x[i]) * w[k[i]]);
+  return states;
+}
+
+Tensor stores_and_reads_at_indices(const Tensor& x, const Tensor& w, const Tensor& k) {
+  Tensor table = clone(w);
+  for (int64_t i = 1; i < 40; ++i) table[k[i]] = table[k[i - 1]] * 0.5 + x[i];
+  return table;
+}
+
+Tensor sliding_window(const Tensor& x, const Tensor& w, const Tensor& /*k*/) {
+  Tensor signal = zeros({45}, DType::Float64);
+  for (int64_t i = 0; i < 40; ++i) narrow(signal, 0, i, 6) += x[i] * w[0];
+  return signal * amax(signal);
+}
+
+struct Arguments {
+  explicit Arguments(unsigned seed)
+      : x(sample_leaf({40, 6}, seed)),
+        w(sample_leaf({6, 6}, seed + 100)),
+        k(sample_indices({40}, -6, 6, seed)) {}
+  Tensor x, w, k;
+};
+
+// Returns the steps of the forward plan.
+int64_t expect_replay_to_agree(Loop loop, Passes passes = {}) {
+  Jitted<Loop> jitted(loop, passes);
+  for (unsigned call = 0; call < 5; ++call) {
+    const auto [x, w, k] = Arguments(call);
+    const Tensor got = jitted(x, w, k);
+    EXPECT_EQ(jitted.replayed(), call >= 2) << jitted.reason();
+    const Tensor expected = loop(x, w, k);
+    expect_close(got, expected);
+    const Tensors found = gradients(got, {x, w});
+    const Tensors wanted = gradients(expected, {x, w});
+    for (size_t i = 0; i < 2; ++i) expect_close(found[i], wanted[i]);
+  }
+  EXPECT_GT(jitted.plan()->backward_summary().steps, 0);
+  return jitted.plan()->forward_summary().steps;
+}
+
+TEST(Jit, AgreesWithEagerUnderEveryChoiceOfPasses) {
+  for (const Loop loop : {columns, scatter_add, running_sum, scratch_matrix, padded_stencil,
+                          recurrence, stores_and_reads_at_indices, sliding_window}) {
+    for (unsigned off = 0; off < 32; ++off) {
+      SCOPED_TRACE(off);
+      expect_replay_to_agree(
+          loop, {(off & 1) == 0, (off & 2) == 0, (off & 4) == 0, (off & 8) == 0, (off & 16) == 0});
+    }
+  }
+}
+
+TEST(Jit, RunsIndependentTurnsOfALoopAsAFewSteps) {
+  for (const Loop loop :
+       {columns, scatter_add, running_sum, scratch_matrix, padded_stencil, sliding_window}) {
+    EXPECT_LE(expect_replay_to_agree(loop), 10);
+  }
+}
+
+TEST(Jit, KeepsTheOrderOfARunningSum) {
+  auto total = jit([](const Tensor& x) {
+    Tensor sum = zeros({});
+    for (const Tensor& term : unbind(x)) sum = sum + term;
+    return sum;
+  });
+  const Tensor terms = ones({64});
+  terms[0] = 1e8;
+  terms[62] = -1e8;
+  for (int call = 0; call < 3; ++call) EXPECT_EQ(total(terms).item<float>(), 1);
+  EXPECT_TRUE(total.replayed());
+}
+
+TEST(Jit, ChecksIndicesAtEachReplay) {
+  Jitted<Loop> jitted(scatter_add);
+  const auto [x, w, k] = Arguments(0);
+  for (int call = 0; call < 3; ++call) jitted(x, w, k);
+  k[17] = 6;
+  EXPECT_THROW(jitted(x, w, k), IndexError);
+  k[17] = 5;
+  expect_close(jitted(x, w, k), scatter_add(x, w, k));
+  EXPECT_TRUE(jitted.replayed());
+}
+
+TEST(Jit, RunsEagerlyWhenABranchGoesTheOtherWay) {
+  auto branch = jit([](const Tensor& x) { return x[0] > 0 ? x * 2 : x * 3; });
+  for (int call = 0; call < 3; ++call) branch(ones({1}));
+  EXPECT_TRUE(branch.replayed());
+  EXPECT_EQ(branch(-ones({1})).item<float>(), -3);
+  EXPECT_THAT(branch.reason(), HasSubstr("has changed"));
+}
+
+TEST(Jit, KeepsAPlanForEachValueOfAPlainArgument) {
+  auto scale = jit([](const Tensors& parts, int factor) { return Tensors{parts[1] * factor}; });
+  for (const int factor : {2, 3, 2, 3, 2, 3}) {
+    EXPECT_EQ(scale(Tensors{zeros({}), ones({})}, factor)[0].item<float>(), factor);
+  }
+  EXPECT_TRUE(scale.replayed());
+}
+
+TEST(Jit, StaysEagerWithACapturedTensorOrAWrittenArgument) {
+  Tensor captured = ones({});
+  auto capturing = jit([&](const Tensor& x) { return x * captured; });
+  auto writing = jit([](const Tensor& x) {
+    x += 1;
+    return x * 1;
+  });
+  const Tensor counter = zeros({});
+  for (int call = 1; call < 5; ++call) {
+    captured = full({}, call);
+    EXPECT_EQ(capturing(ones({})).item<float>(), call);
+    EXPECT_EQ(writing(counter).item<float>(), call);
+  }
+  EXPECT_THAT(capturing.reason(), HasSubstr("neither one of its inputs"));
+  EXPECT_THAT(writing.reason(), HasSubstr("writes to an argument"));
+}
+
+TEST(Jit, LetsSeveralForwardsPrecedeTheirBackwards) {
+  Jitted<Loop> jitted(recurrence);
+  std::vector<std::pair<Arguments, Tensor>> calls;
+  for (unsigned call = 0; call < 6; ++call) {
+    const Arguments given(call);
+    calls.emplace_back(given, jitted(given.x, given.w, given.k));
+  }
+  for (const auto& [given, output] : calls) {
+    expect_close(gradients(output, {given.w})[0],
+                 gradients(recurrence(given.x, given.w, given.k), {given.w})[0]);
+  }
+}
+
+TEST(Jit, DifferentiatesTwiceAfterAReplay) {
+  Jitted<Loop> jitted(recurrence);
+  const Arguments given(0);
+  const auto second = [&](const Tensor& output) {
+    return gradients(gradients(output, {given.x}, {.create_graph = true})[0], {given.w})[0];
+  };
+  for (int call = 0; call < 3; ++call) {
+    expect_close(second(jitted(given.x, given.w, given.k)),
+                 second(recurrence(given.x, given.w, given.k)));
+  }
+  EXPECT_TRUE(jitted.replayed());
+}
+
+TEST(Jit, PlansOnlyTheGradientsAskedFor) {
+  Jitted<Loop> jitted(running_sum);
+  const auto [x, w, k] = Arguments(0);
+  for (int call = 0; call < 3; ++call) gradients(jitted(x, w, k), {x, w});
+  const int64_t both = jitted.plan()->backward_summary().ops;
+  gradients(jitted(x, w, k), {x});
+  EXPECT_LT(jitted.plan()->backward_summary().ops, both);
+}
+
+}  // namespace
+}  // namespace finegrad
