@@ -9,10 +9,10 @@ from finegrad._jit import runner_of
 
 
 class Unbatched(NamedTuple):
-    """A line whose ops of one kind run as many steps."""
+    """A line whose ops take many steps."""
 
     place: str
-    op: str
+    ops: int
     steps: int
 
 
@@ -59,7 +59,7 @@ class Explanation:
             lines.append("  Each costs microseconds. Move it out of the loop, or use native ops.")
         if self.unbatched:
             lines.append("not batched:")
-            lines += [f"  {place}: {op}, {steps} steps" for place, op, steps in self.unbatched]
+            lines += [f"  {place}: {ops} ops, {steps} steps" for place, ops, steps in self.unbatched]
             lines.append("  Ops batch where they are independent and alike in shape and dtype.")
         return "\n".join(lines)
 

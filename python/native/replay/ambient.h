@@ -1,4 +1,4 @@
-// PyTorch's state around a call: what finegrad cannot run under, and what a replay must restore.
+// PyTorch's state around a call: what finegrad cannot run under, and what it follows.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -16,7 +16,7 @@ void load_ambient();
 // on another device. Null if finegrad can run the call.
 Reason obstacle(nb::handle args, nb::handle kwargs);
 
-// Whether the last obstacle deserves a warning: the user did not ask for it by entering a mode.
+// Whether an obstacle deserves a warning: the user did not ask for it by entering a mode.
 bool is_surprising(const Reason& obstacle);
 
 // The modes that finegrad does follow.

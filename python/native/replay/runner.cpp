@@ -1,71 +1,180 @@
-// Runs each call of a decorated function in the fastest way that is known to be right.
-#include <vector>
+// The first call takes a census, the second is recorded, and later ones replay.
+#include "native/replay/runner.h"
 
-#include "native/call/call.h"
-#include "native/replay/ambient.h"
-#include "native/replay/replay.h"
+#include <stdexcept>
 
 namespace finegrad::python {
 namespace {
 
-nb::object run_body(Call& call, nb::handle function, const nb::tuple& args,
-                    const nb::dict& kwargs) {
-  std::vector<PyObject*> values;
-  nb::list names;
-  for (const nb::handle value : args) values.push_back(value.ptr());
-  for (const auto& [name, value] : kwargs) {
-    names.append(name);
-    values.push_back(value.ptr());
-  }
-  const nb::tuple keywords(names);
-  return call.run(function,
-                  {values.data(), args.size(), kwargs.size() == 0 ? nullptr : keywords.ptr()});
+constexpr int kFreeUnsettledAttempts = 3;
+// With `replay=True`, this many recordings in a row that are never replayed raise.
+constexpr int kMostFailures = 4;
+
+Reason with_note(const Reason& reason, const char* note) {
+  return because(reason->cause + note, reason->remedy);
 }
-
-class Runner {
- public:
-  nb::object call(nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
-    if (Call::current() != nullptr) return function(*args, **kwargs);
-    reason_ = obstacle(args, kwargs);
-    native_ = !reason_;
-    fallbacks_ = nb::dict();
-    if (reason_) return function(*args, **kwargs);
-    reason_ = because("no plan has been recorded");
-    Call call;
-    nb::object result = call.finish(run_body(call, function, args, kwargs));
-    fallbacks_ = call.fallbacks();
-    return result;
-  }
-
-  nb::dict report() const {
-    nb::dict report;
-    report["mode"] = "eager";
-    report["reason"] = reason_ ? reason_->cause.c_str() : "it has not been called";
-    report["native"] = native_;
-    report["fallbacks"] = fallbacks_;
-    return report;
-  }
-
- private:
-  Reason reason_;
-  bool native_ = false;
-  nb::dict fallbacks_;
-};
 
 }  // namespace
 
-void bind_replay(nb::module_& module) {
-  load_ambient();
-  nb::class_<Runner>(module, "Runner")
-      .def(
-          "__init__", [](Runner* self, nb::handle) { new (self) Runner; }, nb::arg().none())
-      .def("call", &Runner::call)
-      .def("runs_natively",
-           [](const Runner&, const nb::tuple& args, const nb::dict& kwargs) {
-             return Call::current() == nullptr && !obstacle(args, kwargs);
-           })
-      .def("sibling", [](const Runner&) { return Runner(); })
-      .def("report", &Runner::report);
+nb::object Runner::call(const Invocation& invocation) {
+  if (Call::current() != nullptr) {
+    static const Reason nested = because("it ran as part of another decorated function's call",
+                                         "Explain the outer function.");
+    if (report_.reason != nested) report_ = {nested, true};
+    return invocation.run_plain();
+  }
+  if (const Reason reason = obstacle(invocation.args, invocation.kwargs)) {
+    return run_plain(invocation, reason);
+  }
+  Call call;
+  if (replay_ != Replay::Never && CensusTaker::is_possible()) {
+    return run_or_replay(call, invocation);
+  }
+  static const Reason declined = because("replay=False was given");
+  const Reason reason = replay_ == Replay::Never ? declined : watched_by_another();
+  insist(reason);
+  return finish_eager(call, invocation.run_in(call), reason);
 }
+
+nb::object Runner::run_plain(const Invocation& invocation, const Reason& obstacle) {
+  report_ = {obstacle};
+  insist(obstacle);
+  if (is_surprising(obstacle) && !std::exchange(shared_->has_warned, true)) {
+    const std::string message = "finegrad.jit: " + obstacle->cause + ". " + obstacle->remedy;
+    if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 2) != 0) throw nb::python_error();
+  }
+  return invocation.run_plain();
+}
+
+nb::object Runner::run_or_replay(Call& call, const Invocation& invocation) {
+  Signature signature(call, invocation);
+  const auto [habit, is_new] = cache_.habit(signature.key());
+  Reason miss = is_new ? signature.difference(last_signature_, invocation) : nullptr;
+  last_signature_ = std::move(signature);
+  if (is_new && shared_->census) return finish_eager(call, invocation.run_in(call), miss);
+  if (is_new) return take_census(call, invocation);
+
+  PlanCache::Entries failed_checks;
+  for (const auto& entry : cache_.plans_of(*habit)) {
+    CallPlan::Outcome outcome = entry->plan->replay(call, invocation);
+    if (!outcome.miss) {
+      cache_.count_hit(entry);
+      report_ = {nullptr, true, entry->plan->fallbacks(), entry->plan};
+      return std::move(outcome.result);
+    }
+    if (!miss) miss = outcome.miss;
+    if (outcome.missed_on_values) failed_checks.push_back(entry);
+  }
+  for (const auto& entry : failed_checks) cache_.count_failed_check(entry);
+
+  if (miss && habit->backoff.failures() >= kMostFailures) insist(miss);
+  if (miss && !habit->reason_is_refusal) habit->reason = miss;
+  if (cache_.is_due(*habit) || replay_ == Replay::Always) return record(call, invocation, habit);
+  static const Reason crowded = because("more shapes recur than there is room for plans",
+                                        "Pad to fewer shapes.");
+  return finish_eager(call, invocation.run_in(call), habit->reason ? habit->reason : crowded);
+}
+
+nb::object Runner::take_census(Call& call, const Invocation& invocation) {
+  CensusTaker taker;
+  nb::object result = invocation.run_in(call);
+  shared_->census = taker.finish();
+  static const Reason first = because("this is the first call", "Replay starts at the third.");
+  return finish_eager(call, std::move(result), first);
+}
+
+nb::object Runner::record(Call& call, const Invocation& invocation,
+                          const std::shared_ptr<Habit>& habit) {
+  std::shared_ptr<const Census> expected = habit->census ? habit->census : shared_->census;
+  if (!expected) expected = std::make_shared<Census>();
+  cache_.count_attempt(*habit);
+  CallPlan::Recorded recorded = CallPlan::record(call, invocation, *expected, passes_);
+  if (recorded.census) shared_->census = habit->census = recorded.census;
+
+  habit->unsettled = recorded.settled ? 0 : habit->unsettled + 1;
+  const bool is_final = recorded.settled || habit->unsettled > kFreeUnsettledAttempts;
+  if (!is_final) cache_.forgive_attempt(*habit);
+
+  Reason reason = recorded.refusal;
+  if (recorded.plan) {
+    cache_.add(habit, std::move(recorded.plan));
+    static const Reason ready = because("this call was recorded, for the next one to replay");
+    reason = habit->reason && !habit->reason_is_refusal
+                 ? with_note(habit->reason, ", so this call was recorded anew")
+                 : ready;
+  }
+  habit->reason = recorded.refusal;
+  habit->reason_is_refusal = recorded.refusal != nullptr;
+  nb::object result = finish_eager(call, std::move(recorded.result), reason);
+  if (recorded.refusal && is_final) insist(reason);
+  return result;
+}
+
+nb::object Runner::finish_eager(Call& call, nb::object result, Reason reason) {
+  result = call.finish(std::move(result));
+  report_ = {std::move(reason), true, call.fallbacks()};
+  return result;
+}
+
+void Runner::insist(const Reason& reason) const {
+  if (replay_ != Replay::Always) return;
+  throw std::runtime_error("jit(replay=True): cannot replay, because " + reason->cause + ". " +
+                           reason->remedy);
+}
+
+Runner Runner::sibling() const {
+  Runner sibling(replay_);
+  sibling.passes_ = passes_;
+  sibling.shared_ = shared_;
+  return sibling;
+}
+
+nb::dict Runner::report() const {
+  const Report report = report_;
+  nb::dict fields;
+  fields["mode"] = report.reason ? "eager" : "replay";
+  fields["native"] = report.native;
+  if (report.fallbacks.is_valid()) fields["fallbacks"] = report.fallbacks.attr("copy")();
+  if (report.reason) {
+    fields["reason"] = report.reason->cause.c_str();
+    if (!report.reason->remedy.empty()) fields["remedy"] = report.reason->remedy.c_str();
+  }
+  const std::shared_ptr<const CallPlan> plan = report.plan.lock();
+  if (!plan) return fields;
+  const PlanSummary forward = plan->replayer().forward_summary();
+  const PlanSummary backward = plan->replayer().backward_summary();
+  fields["ops"] = forward.ops;
+  fields["steps"] = forward.steps;
+  fields["backward_ops"] = backward.ops;
+  fields["backward_steps"] = backward.steps;
+  if (const Reason& refusal = plan->backward_watch().refusal()) {
+    fields["backward_reason"] = (refusal->cause + ". " + refusal->remedy).c_str();
+  }
+  nb::list unbatched;
+  for (const PlanSummary::Site& site : forward.unbatched) {
+    unbatched.append(nb::make_tuple(describe_site(site.site).c_str(), site.ops, site.steps));
+  }
+  fields["unbatched"] = unbatched;
+  return fields;
+}
+
+std::string Runner::describe() const {
+  const std::shared_ptr<const CallPlan> plan = report_.plan.lock();
+  return plan ? plan->replayer().describe() : std::string();
+}
+
+void Runner::set_passes(const Passes& passes) {
+  passes_ = passes;
+  clear();
+}
+
+int Runner::traverse(visitproc visit, void* argument) const {
+  for (const auto& entry : cache_.entries()) {
+    if (const int status = entry->plan->traverse(visit, argument)) return status;
+  }
+  return 0;
+}
+
+void Runner::clear() { const PlanCache dropped = std::exchange(cache_, {}); }
 
 }  // namespace finegrad::python

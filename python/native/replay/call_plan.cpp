@@ -1,0 +1,222 @@
+// Records a call with the proof that it can be skipped, and replays it.
+#include "native/replay/call_plan.h"
+
+#include <array>
+
+namespace finegrad::python {
+namespace {
+
+// Comparing this many references takes about as long as one eager op.
+constexpr int64_t kReferencesPerOp = 50;
+constexpr int64_t kFreeReferences = 20'000;
+
+constexpr const char* kKeepSteady =
+    "If it changes at every call, pass it as a tensor. A few recurring values each get a plan.";
+
+// Runs a plan. If it is abandoned, the random numbers that it drew go back to their generators.
+bool run_plan(const std::vector<nb::object>& generators, const std::function<bool()>& run,
+              bool large, bool has_effects) {
+  std::vector<nb::object> states;
+  if (has_effects) {
+    for (const nb::object& generator : generators) states.push_back(generator.attr("get_state")());
+  }
+  std::optional<nb::gil_scoped_release> released;
+  if (large) released.emplace();
+  if (run()) return true;
+  released.reset();
+  for (size_t i = 0; i < states.size(); ++i) generators[i].attr("set_state")(states[i]);
+  return false;
+}
+
+}  // namespace
+
+nb::object Invocation::run_plain() const {
+  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+nb::object Invocation::run_in(Call& call) const {
+  PyObject** positional = PySequence_Fast_ITEMS(args.ptr());
+  const size_t count = PyTuple_GET_SIZE(args.ptr());
+  if (PyDict_GET_SIZE(kwargs.ptr()) == 0) return call.run(function, {positional, count, nullptr});
+  std::vector<PyObject*> values(positional, positional + count);
+  for (const auto [name, value] : nb::borrow<nb::dict>(kwargs)) values.push_back(value.ptr());
+  return call.run(function, {values.data(), count, nb::tuple(kwargs).ptr()});
+}
+
+Survey Invocation::survey(const Census& census) const {
+  return walk(census, std::array{WalkRoot{function, "function"}, WalkRoot{args, "args"},
+                                 WalkRoot{kwargs, "kwargs"},
+                                 WalkRoot{known().global_hooks, "global module hooks"}});
+}
+
+bool CallPlan::Input::describes(const Tensor& tensor) const {
+  return tensor.defined() && tensor.dtype() == dtype && tensor.layout() == layout &&
+         tensor.requires_grad() == requires_grad;
+}
+
+CallPlan::Recorded CallPlan::record(Call& call, const Invocation& invocation,
+                                    const Census& expected, const Passes& passes) {
+  auto plan = std::make_shared<CallPlan>();
+  Survey survey = invocation.survey(expected);
+  std::vector<Tensor> inputs;
+  Recorded recorded;
+  Reason& refusal = recorded.refusal;
+  refusal = survey.refusal ? survey.refusal : plan->take_inputs(call, survey, inputs);
+
+  std::optional<Recording> recording;
+  if (!refusal) recording.emplace(inputs);
+  CensusTaker taker;
+  recorded.result = invocation.run_in(call);
+  recorded.census = taker.finish();
+
+  if (!recorded.census) {
+    refusal = census_cut_short();
+    return recorded;
+  }
+  if (refusal) {
+    recorded.settled = recorded.census->covers(expected);
+    return recorded;
+  }
+  if (!expected.covers(*recorded.census)) {
+    recorded.census->add(expected);
+    refusal = because("lines ran that had not been seen before, so the next call is recorded");
+    return recorded;
+  }
+
+  recorded.settled = true;
+  TemplateMaker maker(survey.guard, survey.bindings);
+  refusal = survey.find_unreached(*recorded.census);
+  if (!refusal) refusal = plan->find_changed_input(call, survey);
+  if (!refusal) refusal = plan->take_results(survey, recorded.result, maker);
+  if (!refusal) refusal = plan->make_replayer(*recording, survey, maker.outputs(), passes);
+  if (refusal) return recorded;
+
+  plan->template_ = std::move(maker).finish();
+  plan->guard_ = std::move(survey.guard);
+  plan->fallbacks_ = call.fallbacks();
+  recorded.plan = std::move(plan);
+  return recorded;
+}
+
+Reason CallPlan::take_inputs(Call& call, const Survey& survey, std::vector<Tensor>& tensors) {
+  for (const int32_t binding : survey.tensors) {
+    const NativeTensor* native = call.import(survey.bindings[binding].ptr());
+    if (native == nullptr) {
+      return because(survey.guard.describe(survey.guard.origin(binding)) +
+                         " is a tensor that finegrad cannot hold",
+                     "Plans take dense CPU tensors of float32, float64, int64, int32 or bool.");
+    }
+    const Tensor& tensor = tensors.emplace_back(native->value);
+    inputs_.push_back({binding, tensor.dtype(), tensor.layout(), tensor.requires_grad()});
+  }
+  return nullptr;
+}
+
+// A plan repeats writes to an input's elements, and no other change to it.
+Reason CallPlan::find_changed_input(Call& call, const Survey& survey) const {
+  for (const Input& input : inputs_) {
+    const NativeTensor* native = call.import(survey.bindings[input.binding].ptr());
+    const bool has_attributes = native != nullptr && native->dict != nullptr;
+    if (native != nullptr && !has_attributes && native->value.layout() == input.layout) continue;
+    return because("the body changes the shape or the attributes of the tensor " +
+                       survey.guard.describe(survey.guard.origin(input.binding)),
+                   "Move that out of the decorated function.");
+  }
+  return nullptr;
+}
+
+// Besides its result a call may leave tensors in attributes, entries and variables that existed.
+Reason CallPlan::take_results(const Survey& survey, nb::handle result, TemplateMaker& maker) {
+  if (Ambient::now() != ambient_) {
+    return because("the body leaves the gradient mode or the default dtype changed",
+                   "Use a `with` block, or change it outside the decorated function.");
+  }
+  const std::vector<Change> changes = survey.guard.changes(survey.bindings);
+  for (const Change& change : changes) {
+    const std::optional<Destination> destination =
+        change.value.is_valid() ? survey.guard.destination(change.position) : std::nullopt;
+    const size_t part = destination ? maker.add(change.value) : 0;
+    if (!destination || maker.refusal() || !maker.holds_tensor(part)) {
+      return because("the body changes " + survey.guard.describe(change.position),
+                     "Return the new value, and store it outside the decorated function.");
+    }
+    stores_.push_back({*destination, part});
+  }
+  result_part_ = maker.add(result);
+  return maker.refusal();
+}
+
+Reason CallPlan::make_replayer(Recording& recording, const Survey& survey,
+                               std::span<const Tensor> outputs, const Passes& passes) {
+  backward_watch_ = std::make_shared<BackwardWatch>(survey.functions);
+  std::vector<nb::object> generators = survey.generators;
+  generators.push_back(nb::borrow(known().default_generator));
+  replayer_ = recording.finish(
+      outputs,
+      {.passes = passes,
+       .watch_backward = [watch = backward_watch_](const auto& sweep) { return watch->watch(sweep); },
+       .around_run = [generators](const auto& run, bool large, bool has_effects) {
+         return run_plan(generators, run, large, has_effects);
+       }});
+  if (!replayer_) return because(recording.refusal(), "Move that out of the decorated function.");
+  const auto references = static_cast<int64_t>(survey.guard.size());
+  if (references <= kFreeReferences + kReferencesPerOp * replayer_->forward_summary().ops) {
+    return nullptr;
+  }
+  return because("the body can reach " + std::to_string(references) +
+                     " references, and comparing them would cost more than its ops do",
+                 "Pass in only the part of that state which the call needs.");
+}
+
+CallPlan::Outcome CallPlan::replay(Call& call, const Invocation& invocation) const {
+  const auto differs = [&](Position position, const char* how, const char* remedy) {
+    return Outcome{{}, because(guard_.describe(position) + how, remedy)};
+  };
+  if (Ambient::now() != ambient_) return {{}, because("PyTorch's modes differ from those recorded")};
+  Bindings bindings = {nb::borrow(invocation.function), nb::borrow(invocation.args),
+                       nb::borrow(invocation.kwargs), nb::borrow(known().global_hooks)};
+  if (const std::optional<Position> position = guard_.match(bindings)) {
+    return differs(*position, " differs from what was recorded", kKeepSteady);
+  }
+  std::vector<Tensor> tensors;
+  tensors.reserve(inputs_.size());
+  for (const Input& input : inputs_) {
+    const NativeTensor* native = call.import(bindings[input.binding].ptr());
+    if (native == nullptr || !input.describes(native->value)) {
+      return differs(guard_.origin(input.binding),
+                     " differs from what was recorded in shape, strides, dtype or requires_grad",
+                     "Pad to a few recurring shapes, and each gets a plan.");
+    }
+    tensors.push_back(native->value);
+  }
+
+  std::optional<std::vector<Tensor>> outputs = replayer_->run(tensors);
+  if (!outputs) {
+    return {{},
+            because(replayer_->miss(),
+                    "Keep such values in tensors: `torch.where` for an `if`, and no `item()`."),
+            true};
+  }
+  nb::list natives;
+  for (Tensor& output : *outputs) natives.append(nb::steal(wrap(std::move(output))));
+  outputs.reset();
+  tensors.clear();
+  const std::vector<nb::object> parts =
+      template_.build(bindings, nb::tuple(call.finish(std::move(natives))));
+  for (const Store& store : stores_) store.destination.store(bindings, parts[store.part]);
+  return {parts[result_part_], nullptr};
+}
+
+int CallPlan::traverse(visitproc visit, void* argument) const {
+  int status = 0;
+  const auto report = [&](const nb::object& object) {
+    if (status == 0 && object.is_valid()) status = visit(object.ptr(), argument);
+  };
+  for (const nb::object& object : guard_.kept()) report(object);
+  template_.for_each_reference(report);
+  return status;
+}
+
+}  // namespace finegrad::python

@@ -1,0 +1,66 @@
+// The census: which lines of Python ran during a call.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "native/replay/reason.h"
+#include "native/replay/trust.h"
+
+namespace finegrad::python {
+
+class Census {
+ public:
+  struct Code {
+    nb::object object;
+    Author author = Author::User;
+    std::vector<bool> lines;  // counted from its first
+
+    PyCodeObject* get() const { return reinterpret_cast<PyCodeObject*>(object.ptr()); }
+    // Instructions that belong to no line count as run.
+    bool ran(int line) const;
+  };
+
+  const std::unordered_map<PyObject*, Code>& codes() const { return codes_; }
+  bool ran_user_code() const;
+  bool covers(const Census& other) const;
+  void add(const Census& other);
+
+ private:
+  friend class CensusTaker;
+  std::unordered_map<PyObject*, Code> codes_;
+};
+
+// Why there is no census.
+Reason watched_by_another();
+Reason census_cut_short();
+
+// Watches this thread from construction until `finish` or destruction. The cycle collector pauses
+// meanwhile, because the finalisers that it calls are no part of the body.
+class CensusTaker {
+ public:
+  // Whether no debugger, profiler or other census watches this thread.
+  static bool is_possible();
+
+  CensusTaker();
+  CensusTaker(const CensusTaker&) = delete;
+  CensusTaker& operator=(const CensusTaker&) = delete;
+  ~CensusTaker() { stop(); }
+
+  // Null if the count was cut short: by an import, an `exec`, or another tracer.
+  std::shared_ptr<Census> finish();
+
+ private:
+  static int on_event(PyObject*, PyFrameObject* frame, int event, PyObject*) noexcept;
+  void note(PyFrameObject* frame);
+  bool stop();
+
+  std::shared_ptr<Census> census_ = std::make_shared<Census>();
+  Census::Code* last_ = nullptr;
+  bool collector_paused_;
+};
+
+}  // namespace finegrad::python

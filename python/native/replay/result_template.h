@@ -1,0 +1,69 @@
+// What a call gave, with holes for its tensors, so that a replay can build the same again.
+#pragma once
+
+#include <span>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "finegrad/tape/tensor.h"
+#include "native/replay/state_guard.h"
+
+namespace finegrad::python {
+
+class ResultTemplate {
+ public:
+  // The object for each part. `outputs` holds the tensors that fill the holes.
+  std::vector<nb::object> build(const Bindings& bindings, const nb::tuple& outputs) const;
+
+  // Calls `visit` with each reference that it owns.
+  template <class F>
+  void for_each_reference(F&& visit) const {
+    for (const Part& part : parts_) visit(part.object);
+  }
+
+ private:
+  friend class TemplateMaker;
+
+  struct Part {
+    enum class Kind : uint8_t { Constant, Binding, Output, Tuple, List, Dict, Instance };
+    Kind kind;
+    nb::object object = {};             // the constant, or the type of what is built
+    size_t index = 0;                   // of the binding or the output
+    std::vector<size_t> children = {};  // earlier parts; keys and values take turns
+  };
+
+  static nb::object build_container(const Part& part, const std::vector<nb::object>& built);
+
+  std::vector<Part> parts_;
+};
+
+// An object from outside the call stays that object. One that the call made is made again.
+class TemplateMaker {
+ public:
+  TemplateMaker(const StateGuard& guard, const Bindings& bindings);
+
+  // The number of the part that stands for `object`. Meaningless once there is a refusal.
+  size_t add(nb::handle object, int depth = 0);
+  bool holds_tensor(size_t part) const;
+
+  const Reason& refusal() const { return refusal_; }
+  std::span<const Tensor> outputs() const { return outputs_; }
+  ResultTemplate finish() && { return std::move(template_); }
+
+ private:
+  using Part = ResultTemplate::Part;
+
+  Part describe(nb::handle object, int depth);
+  Part refuse(const std::string& what);
+
+  const Bindings& bindings_;
+  std::unordered_map<PyObject*, size_t> binding_numbers_;
+  std::unordered_set<PyObject*> pinned_;
+  std::unordered_map<PyObject*, size_t> part_numbers_;
+  ResultTemplate template_;
+  std::vector<Tensor> outputs_;
+  Reason refusal_;
+};
+
+}  // namespace finegrad::python

@@ -1,0 +1,282 @@
+// Runs, compares and builds the probes of a guard.
+#include "native/replay/state_guard.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "native/call/call.h"
+
+namespace finegrad::python {
+namespace {
+
+using Read = Probe::Read;
+using Style = Probe::Style;
+
+// A failed read counts as an absent reference.
+nb::object or_absent(PyObject* result) {
+  if (result == nullptr) PyErr_Clear();
+  return nb::steal(result);
+}
+
+nb::object contents_of(PyObject* array) {
+  const nb::object view = or_absent(PyMemoryView_FromObject(array));
+  if (!view.is_valid()) return view;
+  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(view.ptr());
+  return nb::make_tuple(buffer.format, buffer.readonly, view.attr("shape"), view.attr("strides"),
+                        view.attr("tobytes")());
+}
+
+nb::object read_one(const Probe& probe, PyObject* holder) {
+  switch (probe.read) {
+    case Read::Entry:
+      return nb::borrow(PyDict_GetItem(holder, probe.key));
+    case Read::Lookup:
+      return nb::borrow(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(holder), probe.key));
+    case Read::Descriptor:
+      return or_absent(
+          Py_TYPE(probe.key)->tp_descr_get(probe.key, holder, nb::handle(holder).type().ptr()));
+    case Read::Namespace:
+      return or_absent(PyObject_GenericGetDict(holder, nullptr));
+    case Read::Referent:
+      return or_absent(PyObject_CallNoArgs(holder));
+    default:
+      return contents_of(holder);
+  }
+}
+
+// Calls `each` with the references that a probe reads, for as long as it returns true. Sizes are
+// read afresh at each step, because comparing two values may run Python.
+template <class F>
+bool read_all(const Probe& probe, PyObject* holder, F&& each) {
+  if (probe.read == Read::Items) {
+    for (Py_ssize_t i = 0; i < Py_SIZE(holder); ++i) {
+      if (!each(PySequence_Fast_ITEMS(holder)[i])) return false;
+    }
+  } else if (probe.read == Read::Entries) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(holder, &at, &key, &value) != 0;) {
+      const nb::object alive = nb::borrow(value);
+      if (!each(key) || !each(value)) return false;
+    }
+  } else if (probe.read == Read::Members) {
+    const nb::object members = or_absent(reinterpret_cast<PyTypeObject*>(probe.key)->tp_iter(holder));
+    while (members.is_valid()) {
+      const nb::object member = or_absent(PyIter_Next(members.ptr()));
+      if (!member.is_valid()) break;
+      if (!each(member.ptr())) return false;
+    }
+  } else {
+    return each(read_one(probe, holder).ptr());
+  }
+  return true;
+}
+
+PyObject* original(PyObject* found) { return found == nullptr ? nullptr : unswapped(found); }
+
+bool equals(PyObject* found, PyObject* expected) {
+  const nb::object alive = nb::borrow(found);
+  return same_value(found, expected) || original(found) == expected;
+}
+
+}  // namespace
+
+void Destination::store(const Bindings& bindings, nb::handle value) const {
+  PyObject* target = holder.in(bindings);
+  const int status =
+      key != nullptr ? PyDict_SetItem(target, key, value.ptr()) : PyCell_Set(target, value.ptr());
+  if (status != 0) throw nb::python_error();
+}
+
+bool StateGuard::accepts(const Slot& slot, PyObject* found, Bindings& bindings) const {
+  if (slot.binding == kIgnored) return true;
+  if (slot.binding == kExact) return equals(found, slot.expected);
+  if (slot.binding < std::ssize(bindings)) return original(found) == bindings[slot.binding].ptr();
+  if (found == nullptr) return false;
+  PyTypeObject* type = bound_[slot.binding].type;
+  if (Py_TYPE(found) != type) found = original(found);
+  if (found == nullptr || Py_TYPE(found) != type) return false;
+  bindings.push_back(nb::borrow(found));
+  return true;
+}
+
+std::optional<Position> StateGuard::match(Bindings& bindings) const {
+  for (size_t root = 0; root < bindings.size(); ++root) {
+    if (Py_TYPE(bindings[root].ptr()) != bound_[root].type) return bound_[root].origin;
+  }
+  bindings.reserve(bound_.size());
+  for (const Probe& probe : probes_) {
+    const Slot* const first = slots_.data() + probe.first;
+    const Slot* const end = first + probe.count;
+    const Slot* slot = first;
+    const bool all_read = read_all(probe, probe.holder.in(bindings), [&](PyObject* found) {
+      if (slot == end) return false;
+      const bool identical = found == slot->expected && slot->binding < 0;
+      if (!identical && !accepts(*slot, found, bindings)) return false;
+      ++slot;
+      return true;
+    });
+    if (all_read && slot == end) continue;
+    if (all_read || slot == end) return probe.from;
+    return Position{static_cast<int32_t>(&probe - probes_.data()),
+                    static_cast<int32_t>(slot - first)};
+  }
+  return find_alias(bindings);
+}
+
+// The recorded bindings were distinct, so only those at another address now can be aliases.
+std::optional<Position> StateGuard::find_alias(const Bindings& bindings) const {
+  std::vector<std::pair<const PyObject*, Position>> moved;
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    const PyObject* address = bindings[i].ptr();
+    if (address == bound_[i].address) continue;
+    const auto other = std::ranges::lower_bound(by_address_, address, std::less<>(),
+                                                [&](int32_t k) { return bound_[k].address; });
+    if (other != by_address_.end() && bound_[*other].address == address &&
+        bindings[*other].ptr() == address) {
+      return bound_[i].origin;
+    }
+    moved.emplace_back(address, bound_[i].origin);
+  }
+  const auto address_of = [](const auto& entry) { return entry.first; };
+  std::ranges::sort(moved, std::less<>(), address_of);
+  const auto twice = std::ranges::adjacent_find(moved, {}, address_of);
+  return twice == moved.end() ? std::nullopt : std::optional(twice->second);
+}
+
+bool StateGuard::is_unchanged(const Slot& slot, PyObject* found, const Bindings& bindings) const {
+  if (slot.binding == kIgnored) return true;
+  if (slot.binding == kExact) return equals(found, slot.expected);
+  PyObject* before = bindings[slot.binding].ptr();
+  const bool stands_in = found != nullptr && is_native(found) && as_native(found)->real == before;
+  return (stands_in || original(found) == before) && Py_TYPE(before) == bound_[slot.binding].type;
+}
+
+std::vector<Change> StateGuard::changes(const Bindings& bindings) const {
+  std::vector<Change> changes;
+  for (int32_t index = 0; index < std::ssize(probes_); ++index) {
+    const Probe& probe = probes_[index];
+    uint32_t offset = 0;
+    const bool all_read = read_all(probe, probe.holder.in(bindings), [&](PyObject* found) {
+      if (offset == probe.count) return false;
+      const nb::object value = nb::borrow(found);
+      if (!is_unchanged(slots_[probe.first + offset], found, bindings)) {
+        changes.push_back({{index, static_cast<int32_t>(offset)}, value});
+      }
+      ++offset;
+      return true;
+    });
+    if (!all_read || offset != probe.count) changes.push_back({probe.from, {}});
+  }
+  return changes;
+}
+
+std::optional<Destination> StateGuard::destination(Position position) const {
+  if (position.probe < 0) return std::nullopt;
+  const Probe& probe = probes_[position.probe];
+  const Slot* slot = &slots_[probe.first + position.offset];
+  if (slot->binding == kExact && slot->expected == nullptr) return std::nullopt;
+  // The interpreter caches what it finds in the dict of a class.
+  if (probe.style == Style::ClassAttribute) return std::nullopt;
+  if (probe.read == Read::Entry) return Destination{probe.holder, probe.key};
+  if (probe.read == Read::Entries && position.offset % 2 == 1 && slot[-1].binding == kExact) {
+    return Destination{probe.holder, slot[-1].expected};
+  }
+  if (probe.holder.pinned == nullptr && bound_[probe.holder.binding].type == &PyCell_Type) {
+    return Destination{probe.holder};
+  }
+  return std::nullopt;
+}
+
+std::string StateGuard::describe(Position position) const {
+  std::string path;
+  std::string place;
+  bool is_whole = false;  // the path starts at a variable, so what holds that is left out
+  for (; position.probe >= 0; position = probes_[position.probe].from) {
+    const Probe& probe = probes_[position.probe];
+    if (probe.style == Style::Hidden) continue;
+    PyObject* name = probe.read == Read::Entries
+                         ? slots_[probe.first + (position.offset & ~1)].expected
+                         : probe.name;
+    const std::string text(text_of(name));
+    const bool is_first_place = place.empty() && probe.style != Style::Subscript;
+    if (is_first_place) place = vocabulary_->where(text);
+    if (probe.style == Style::Variable && is_first_place && !place.empty() && is_whole) {
+      path = text + "` through `" + path;
+    }
+    if (is_whole) continue;
+    if (probe.style == Style::Subscript) {
+      const bool has_key = name != nullptr && is_value(name);
+      path = '[' + (has_key ? nb::repr(name).c_str() : std::to_string(position.offset)) + ']' + path;
+    } else {
+      is_whole = probe.style == Style::Variable;
+      path = (is_whole ? text : '.' + text) + path;
+    }
+  }
+  return '`' + (is_whole ? path : root_names_[position.offset] + path) + '`' + place;
+}
+
+GuardBuilder::GuardBuilder(std::shared_ptr<const Vocabulary> vocabulary) {
+  guard_.vocabulary_ = std::move(vocabulary);
+}
+
+int32_t GuardBuilder::number(PyObject* object, Position origin) {
+  const auto [entry, is_new] = numbers_.try_emplace(object, bindings_.size());
+  if (is_new) {
+    bindings_.push_back(nb::borrow(object));
+    guard_.bound_.push_back({Py_TYPE(object), object, origin});
+    pin(nb::handle(object).type().ptr());
+  }
+  return entry->second;
+}
+
+Holder GuardBuilder::add_root(nb::handle object, std::string name) {
+  guard_.root_names_.push_back(std::move(name));
+  return {nullptr, number(object.ptr(), {-1, static_cast<int32_t>(bindings_.size())})};
+}
+
+std::vector<nb::object> GuardBuilder::open(Probe probe) {
+  std::vector<nb::object> found;
+  read_all(probe, probe.holder.in(bindings_), [&](PyObject* object) {
+    found.push_back(nb::borrow(original(object)));
+    return true;
+  });
+  probe.first = guard_.slots_.size();
+  probe.count = found.size();
+  pin(probe.key);
+  pin(probe.name);
+  guard_.probes_.push_back(probe);
+  return found;
+}
+
+Position GuardBuilder::position() const {
+  return {static_cast<int32_t>(guard_.probes_.size() - 1),
+          static_cast<int32_t>(guard_.slots_.size() - guard_.probes_.back().first)};
+}
+
+void GuardBuilder::ignore() { guard_.slots_.push_back({nullptr, StateGuard::kIgnored}); }
+
+void GuardBuilder::expect(PyObject* object) {
+  guard_.slots_.push_back({pin(object).pinned, StateGuard::kExact});
+}
+
+Holder GuardBuilder::bind(PyObject* object) {
+  const int32_t binding = number(object, position());
+  guard_.slots_.push_back({nullptr, binding});
+  return {nullptr, binding};
+}
+
+Holder GuardBuilder::pin(PyObject* object) {
+  if (object != nullptr) guard_.kept_.push_back(nb::borrow(object));
+  return {object};
+}
+
+std::pair<StateGuard, Bindings> GuardBuilder::finish() && {
+  guard_.by_address_.resize(bindings_.size());
+  std::iota(guard_.by_address_.begin(), guard_.by_address_.end(), 0);
+  std::ranges::sort(guard_.by_address_, std::less<>(),
+                    [&](int32_t k) { return guard_.bound_[k].address; });
+  return {std::move(guard_), std::move(bindings_)};
+}
+
+}  // namespace finegrad::python
