@@ -27,6 +27,10 @@ class Explanation:
     """What would remove that reason."""
     native: bool = False
     """Whether finegrad ran the call, and not the plain function."""
+    calls: int = 0
+    """Calls so far, apart from those inside another decorated function."""
+    replays: int = 0
+    """How many of them were replayed."""
     fallbacks: dict[str, int] = field(default_factory=dict)
     """Op name to count, of the ops that PyTorch ran for finegrad."""
     ops: int = 0
@@ -45,6 +49,7 @@ class Explanation:
             lines.append(f"reason: {self.reason}")
         if self.remedy:
             lines.append(f"  {self.remedy}")
+        lines.append(f"replayed: {self.replays} of {self.calls} calls")
         if self.mode == "replay":
             lines.append(f"forward: {self.ops} ops recorded, {self.steps} steps run")
         if self.backward_ops:

@@ -118,9 +118,8 @@ Reason CallPlan::take_inputs(Call& call, const Survey& survey, std::vector<Tenso
 Reason CallPlan::find_changed_input(Call& call, const Survey& survey) const {
   for (const Input& input : inputs_) {
     const NativeTensor* native = call.import(survey.bindings[input.binding].ptr());
-    const bool has_attributes = native != nullptr && native->dict != nullptr;
-    if (native != nullptr && !has_attributes && native->value.layout() == input.layout) continue;
-    return because("the body changes the shape or the attributes of the tensor " +
+    if (native != nullptr && native->value.layout() == input.layout) continue;
+    return because("the body changes the shape of the tensor " +
                        survey.guard.describe(survey.guard.origin(input.binding)),
                    "Move that out of the decorated function.");
   }

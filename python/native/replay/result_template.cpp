@@ -54,7 +54,7 @@ nb::object ResultTemplate::build_container(const Part& part, const std::vector<n
   if (part.kind == Part::Kind::Tuple || part.kind == Part::Kind::List) {
     nb::list items;
     for (const size_t child : part.children) items.append(built[child]);
-    if (part.kind == Part::Kind::List) return std::move(items);
+    if (part.kind == Part::Kind::List) return nb::borrow(items);
     return checked(c_base(type)->tp_new(type, nb::make_tuple(items).ptr(), nullptr));
   }
   nb::object object = checked(c_base(type)->tp_new(type, nb::tuple().ptr(), nullptr));

@@ -23,17 +23,24 @@ nb::object Runner::call(const Invocation& invocation) {
     if (report_.reason != nested) report_ = {nested, true};
     return invocation.run_plain();
   }
+  ++calls_;
   if (const Reason reason = obstacle(invocation.args, invocation.kwargs)) {
     return run_plain(invocation, reason);
   }
   Call call;
-  if (replay_ != Replay::Never && CensusTaker::is_possible()) {
-    return run_or_replay(call, invocation);
-  }
-  static const Reason declined = because("replay=False was given");
-  const Reason reason = replay_ == Replay::Never ? declined : watched_by_another();
+  const Reason reason = reason_to_stay_eager();
+  if (!reason) return run_or_replay(call, invocation);
   insist(reason);
   return finish_eager(call, invocation.run_in(call), reason);
+}
+
+Reason Runner::reason_to_stay_eager() const {
+  static const Reason declined = because("replay=False was given");
+  static const Reason passive =
+      because("the default dtype is one that finegrad lacks", "Use float32 or float64.");
+  if (replay_ == Replay::Never) return declined;
+  if (Call::current() == nullptr) return passive;
+  return CensusTaker::is_possible() ? nullptr : watched_by_another();
 }
 
 nb::object Runner::run_plain(const Invocation& invocation, const Reason& obstacle) {
@@ -59,6 +66,7 @@ nb::object Runner::run_or_replay(Call& call, const Invocation& invocation) {
     CallPlan::Outcome outcome = entry->plan->replay(call, invocation);
     if (!outcome.miss) {
       cache_.count_hit(entry);
+      ++replays_;
       report_ = {nullptr, true, entry->plan->fallbacks(), entry->plan};
       return std::move(outcome.result);
     }
@@ -134,6 +142,8 @@ nb::dict Runner::report() const {
   nb::dict fields;
   fields["mode"] = report.reason ? "eager" : "replay";
   fields["native"] = report.native;
+  fields["calls"] = calls_;
+  fields["replays"] = replays_;
   if (report.fallbacks.is_valid()) fields["fallbacks"] = report.fallbacks.attr("copy")();
   if (report.reason) {
     fields["reason"] = report.reason->cause.c_str();

@@ -45,6 +45,7 @@ class Runner {
     bool has_warned = false;
   };
 
+  Reason reason_to_stay_eager() const;
   nb::object run_plain(const Invocation& invocation, const Reason& obstacle);
   nb::object run_or_replay(Call& call, const Invocation& invocation);
   nb::object take_census(Call& call, const Invocation& invocation);
@@ -57,6 +58,8 @@ class Runner {
   PlanCache cache_;
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   Signature last_signature_;
+  int64_t calls_ = 0;
+  int64_t replays_ = 0;
   Report report_ = {because("it has not been called")};
 };
 

@@ -247,7 +247,7 @@ bool same_value(PyObject* a, PyObject* b) {
            std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b));
   }
   if (type == &PyLong_Type || type == &PyUnicode_Type || type == &PyBytes_Type) {
-    return nb::handle(a).equal(b);
+    return nb::handle(a).equal(nb::handle(b));
   }
   if (type == &PyTuple_Type || type == torch_size) {
     PyObject** items = PySequence_Fast_ITEMS(a);
@@ -280,7 +280,7 @@ void load_known() {
   folders = {folder_of("torch"), folder_of("numpy"), folder_of("enum"), folder_of("finegrad")};
 
   nb::list hooks;
-  for (const auto [name, value] : nb::dict(resolve("torch.nn.modules.module:__dict__"))) {
+  for (const auto [name, value] : nb::borrow<nb::dict>(resolve("torch.nn.modules.module:__dict__"))) {
     if (text_of(name.ptr()).starts_with("_global_") && PyDict_Check(value.ptr())) {
       hooks.append(value);
     }
