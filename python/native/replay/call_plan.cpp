@@ -3,6 +3,8 @@
 
 #include <array>
 
+#include "native/tensor/convert.h"
+
 namespace finegrad::python {
 namespace {
 
@@ -31,9 +33,7 @@ bool run_plan(const std::vector<nb::object>& generators, const std::function<boo
 }  // namespace
 
 nb::object Invocation::run_plain() const {
-  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
+  return own(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()));
 }
 
 nb::object Invocation::run_in(Call& call) const {
@@ -153,12 +153,13 @@ Reason CallPlan::make_replayer(Recording& recording, const Survey& survey,
   std::vector<nb::object> generators = survey.generators;
   generators.push_back(nb::borrow(known().default_generator));
   replayer_ = recording.finish(
-      outputs,
-      {.passes = passes,
-       .watch_backward = [watch = backward_watch_](const auto& sweep) { return watch->watch(sweep); },
-       .around_run = [generators](const auto& run, bool large, bool has_effects) {
-         return run_plan(generators, run, large, has_effects);
-       }});
+      outputs, {.passes = passes,
+                .watch_backward =
+                    [watch = backward_watch_](const auto& sweep) { return watch->watch(sweep); },
+                .around_run =
+                    [generators](const auto& run, bool large, bool has_effects) {
+                      return run_plan(generators, run, large, has_effects);
+                    }});
   if (!replayer_) return because(recording.refusal(), "Move that out of the decorated function.");
   const auto references = static_cast<int64_t>(survey.guard.size());
   if (references <= kFreeReferences + kReferencesPerOp * replayer_->forward_summary().ops) {
@@ -173,7 +174,8 @@ CallPlan::Outcome CallPlan::replay(Call& call, const Invocation& invocation) con
   const auto differs = [&](Position position, const char* how, const char* remedy) {
     return Outcome{{}, because(guard_.describe(position) + how, remedy)};
   };
-  if (Ambient::now() != ambient_) return {{}, because("PyTorch's modes differ from those recorded")};
+  if (Ambient::now() != ambient_)
+    return {{}, because("PyTorch's modes differ from those recorded")};
   Bindings bindings = {nb::borrow(invocation.function), nb::borrow(invocation.args),
                        nb::borrow(invocation.kwargs), nb::borrow(known().global_hooks)};
   if (const std::optional<Position> position = guard_.match(bindings)) {

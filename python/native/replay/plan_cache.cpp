@@ -6,7 +6,8 @@ namespace {
 
 constexpr size_t kMostHabits = 256;
 constexpr size_t kMostPlansOfHabit = 8;
-// A recording costs several eager calls. Where they keep being needed, one hit does not pay for one.
+// A recording costs several eager calls. Where they keep being needed, one hit does not pay for
+// one.
 constexpr int kCheapRecordings = 8;
 constexpr int kHitsPerRecording = 8;
 constexpr int kFirstCredit = 3;

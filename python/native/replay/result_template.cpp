@@ -4,19 +4,13 @@
 #include <algorithm>
 
 #include "native/call/call.h"
+#include "native/tensor/convert.h"
 
 namespace finegrad::python {
 namespace {
 
 // A structure that contains itself ends here too.
 constexpr int kDeepest = 200;
-
-nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
-PyTypeObject* as_type(nb::handle type) { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
 
 // Whether its attributes are all there is to an instance, and nothing notices its end.
 bool is_record(PyTypeObject* type) {
@@ -55,12 +49,11 @@ nb::object ResultTemplate::build_container(const Part& part, const std::vector<n
     nb::list items;
     for (const size_t child : part.children) items.append(built[child]);
     if (part.kind == Part::Kind::List) return nb::borrow(items);
-    return checked(c_base(type)->tp_new(type, nb::make_tuple(items).ptr(), nullptr));
+    return own(c_base(type)->tp_new(type, nb::make_tuple(items).ptr(), nullptr));
   }
-  nb::object object = checked(c_base(type)->tp_new(type, nb::tuple().ptr(), nullptr));
-  const nb::object entries = part.kind == Part::Kind::Dict
-                                 ? object
-                                 : checked(PyObject_GenericGetDict(object.ptr(), nullptr));
+  nb::object object = own(c_base(type)->tp_new(type, nb::tuple().ptr(), nullptr));
+  const nb::object entries =
+      part.kind == Part::Kind::Dict ? object : own(PyObject_GenericGetDict(object.ptr(), nullptr));
   for (size_t i = 0; i < part.children.size(); i += 2) {
     entries[built[part.children[i]]] = built[part.children[i + 1]];
   }
@@ -108,9 +101,7 @@ TemplateMaker::Part TemplateMaker::describe(nb::handle handle, int depth) {
   if (type == &PyList_Type || (PyTuple_Check(object) && !has_dict(type) && is_known_type &&
                                judge_c_type(c_base(type)) == Verdict::Pure)) {
     if (type == &PyList_Type) part.kind = Part::Kind::List;
-    for (Py_ssize_t i = 0; i < Py_SIZE(object); ++i) {
-      part.children.push_back(add(PySequence_Fast_ITEMS(object)[i], depth));
-    }
+    for (PyObject* item : items_of(object)) part.children.push_back(add(item, depth));
     return part;
   }
   const bool is_dict = type == &PyDict_Type || type == &PyODict_Type;
@@ -119,7 +110,7 @@ TemplateMaker::Part TemplateMaker::describe(nb::handle handle, int depth) {
   }
   part.kind = is_dict ? Part::Kind::Dict : Part::Kind::Instance;
   const nb::object entries =
-      is_dict ? nb::borrow(object) : checked(PyObject_GenericGetDict(object, nullptr));
+      is_dict ? nb::borrow(object) : own(PyObject_GenericGetDict(object, nullptr));
   for (const nb::handle entry : entries.attr("items")()) {
     part.children.push_back(add(PyTuple_GET_ITEM(entry.ptr(), 0), depth));
     part.children.push_back(add(PyTuple_GET_ITEM(entry.ptr(), 1), depth));

@@ -78,8 +78,8 @@ nb::object Runner::run_or_replay(Call& call, const Invocation& invocation) {
   if (miss && habit->backoff.failures() >= kMostFailures) insist(miss);
   if (miss && !habit->reason_is_refusal) habit->reason = miss;
   if (cache_.is_due(*habit) || replay_ == Replay::Always) return record(call, invocation, habit);
-  static const Reason crowded = because("more shapes recur than there is room for plans",
-                                        "Pad to fewer shapes.");
+  static const Reason crowded =
+      because("more shapes recur than there is room for plans", "Pad to fewer shapes.");
   return finish_eager(call, invocation.run_in(call), habit->reason ? habit->reason : crowded);
 }
 

@@ -39,7 +39,8 @@ Signature::Signature(Call& call, const Invocation& invocation) {
     arguments_.push_back(hash_of(call, value.ptr(), kDepth));
   }
   for (const auto [name, value] : nb::borrow<nb::dict>(invocation.kwargs)) {
-    arguments_.push_back(hash_mix(hash_of(call, name.ptr(), 0), hash_of(call, value.ptr(), kDepth)));
+    arguments_.push_back(
+        hash_mix(hash_of(call, name.ptr(), 0), hash_of(call, value.ptr(), kDepth)));
   }
   const Ambient ambient = Ambient::now();
   key_ = address(ambient.default_dtype) + ambient.grad_enabled;

@@ -60,7 +60,8 @@ bool read_all(const Probe& probe, PyObject* holder, F&& each) {
       if (!each(key) || !each(value)) return false;
     }
   } else if (probe.read == Read::Members) {
-    const nb::object members = or_absent(reinterpret_cast<PyTypeObject*>(probe.key)->tp_iter(holder));
+    const nb::object members =
+        or_absent(reinterpret_cast<PyTypeObject*>(probe.key)->tp_iter(holder));
     while (members.is_valid()) {
       const nb::object member = or_absent(PyIter_Next(members.ptr()));
       if (!member.is_valid()) break;
@@ -207,7 +208,8 @@ std::string StateGuard::describe(Position position) const {
     if (is_whole) continue;
     if (probe.style == Style::Subscript) {
       const bool has_key = name != nullptr && is_value(name);
-      path = '[' + (has_key ? nb::repr(name).c_str() : std::to_string(position.offset)) + ']' + path;
+      path =
+          '[' + (has_key ? nb::repr(name).c_str() : std::to_string(position.offset)) + ']' + path;
     } else {
       is_whole = probe.style == Style::Variable;
       path = (is_whole ? text : '.' + text) + path;

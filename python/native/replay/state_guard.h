@@ -56,7 +56,7 @@ struct Probe {
   Holder holder = {};
   PyObject* key = nullptr;
   PyObject* name = nullptr;  // for messages, if it reads one reference
-  Position from = {};             // where the holder was found
+  Position from = {};        // where the holder was found
   uint32_t first = 0;        // its slots
   uint32_t count = 0;
 };

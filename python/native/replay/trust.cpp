@@ -26,9 +26,9 @@ constexpr std::string_view kTorchFiles =
     "autograd/variable.py nn/_reduction.py nn/functional.py nn/init.py nn/parameter.py "
     "utils/_contextlib.py";
 // These files also hold functions that change global settings.
-constexpr std::string_view kMixedTorchFiles = "__init__.py compiler/__init__.py jit/_trace.py";
+constexpr std::string_view kMixedTorchFiles = "__init__.py backends/__init__.py compiler/__init__.py jit/_trace.py";
 constexpr std::string_view kPureTorchFunctions =
-    "_check _check_with is_compiling is_dynamo_compiling is_exporting is_storage is_tensor "
+    "__get__ __getattr__ _check _check_with is_compiling is_dynamo_compiling is_exporting is_storage is_tensor "
     "is_tracing sym_float sym_int sym_max sym_min sym_not";
 constexpr std::string_view kNumpyFiles =
     "_core/_methods.py _core/fromnumeric.py _core/multiarray.py _core/numeric.py "
@@ -78,15 +78,15 @@ constexpr std::string_view kUnlistedInLibraries =
     "_InferenceMode _set_multithreading_enabled _set_view_replay_enabled warn";
 
 constexpr const char* kImplicitAttributes[] = {
-    "__call__",       "__getattr__",         "__setattr__", "__wrapped__",
+    "__call__",        "__getattr__",         "__setattr__", "__wrapped__",
     "_backward_hooks", "_backward_pre_hooks", "_call_impl",  "_compiled_call_impl",
-    "_forward_hooks", "_forward_pre_hooks",  "apply",       "backward",
-    "forward",        "setup_context",       "vjp"};
-constexpr const char* kUnsafeArrayAttributes[] = {
-    "as_tensor", "base", "buffer_info", "ctypes", "dump", "flags", "setflags", "asarray"};
-constexpr const char* kUnsafeGeneratorAttributes[] = {
-    "clone_state", "get_offset", "get_state",  "initial_seed",
-    "manual_seed", "seed",       "set_offset", "set_state"};
+    "_forward_hooks",  "_forward_pre_hooks",  "apply",       "backward",
+    "forward",         "setup_context",       "vjp"};
+constexpr const char* kUnsafeArrayAttributes[] = {"as_tensor", "base",  "buffer_info", "ctypes",
+                                                  "dump",      "flags", "setflags",    "asarray"};
+constexpr const char* kUnsafeGeneratorAttributes[] = {"clone_state",  "get_offset",  "get_state",
+                                                      "initial_seed", "manual_seed", "seed",
+                                                      "set_offset",   "set_state"};
 
 constexpr int kDeepestValue = 16;
 
@@ -270,7 +270,6 @@ const Known& known() { return objects; }
 
 void load_known() {
   const nb::object resolve = nb::module_::import_("pkgutil").attr("resolve_name");
-  const auto as_type = [](nb::handle type) { return reinterpret_cast<PyTypeObject*>(type.ptr()); };
   const auto type = [&](const char* name) { return as_type(resolve(name).release()); };
   const auto type_of = [&](const char* name) { return Py_TYPE(resolve(name).release().ptr()); };
   const auto folder_of = [&](const char* module) {
@@ -280,7 +279,8 @@ void load_known() {
   folders = {folder_of("torch"), folder_of("numpy"), folder_of("enum"), folder_of("finegrad")};
 
   nb::list hooks;
-  for (const auto [name, value] : nb::borrow<nb::dict>(resolve("torch.nn.modules.module:__dict__"))) {
+  for (const auto [name, value] :
+       nb::borrow<nb::dict>(resolve("torch.nn.modules.module:__dict__"))) {
     if (text_of(name.ptr()).starts_with("_global_") && PyDict_Check(value.ptr())) {
       hooks.append(value);
     }

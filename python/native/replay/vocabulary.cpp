@@ -40,8 +40,8 @@ std::array<Opcode, 256> read_opcodes() {
   set(Use::Attribute, {"LOAD_ATTR"}, PY_VERSION_HEX >= 0x030C0000 ? 1 : 0);
   set(Use::Attribute, {"LOAD_SUPER_ATTR"}, 2);
   set(Use::Attribute, {"LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"});
-  set(Use::Variable, {"LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLASSDEREF",
-                      "LOAD_FROM_DICT_OR_DEREF"});
+  set(Use::Variable,
+      {"LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"});
   set(Use::Import, {"IMPORT_NAME"});
   set(Use::Pattern, {"MATCH_CLASS"});
   set(Use::Class, {"LOAD_BUILD_CLASS"});

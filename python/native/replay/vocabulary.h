@@ -41,8 +41,8 @@ struct Vocabulary {
   std::set<std::string, std::less<>> variables;  // of closures
   std::unordered_map<PyObject*, Scope> scopes;
   std::vector<nb::object> literals;  // of user code: `getattr` may turn their strings into names
-  bool dynamic = false;             // user code computes the names of attributes
-  bool library_dynamic = false;     // library code does
+  bool dynamic = false;              // user code computes the names of attributes
+  bool library_dynamic = false;      // library code does
   Reason refusal;
 
  private:

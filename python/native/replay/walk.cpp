@@ -22,8 +22,8 @@ bool is_c_descriptor(PyObject* object) {
 }
 
 bool is_c_callable(PyObject* object) {
-  return PyCFunction_Check(object) || is_c_descriptor(object) ||
-         Py_TYPE(object) == known().ufunc || Py_TYPE(object) == known().array_function;
+  return PyCFunction_Check(object) || is_c_descriptor(object) || Py_TYPE(object) == known().ufunc ||
+         Py_TYPE(object) == known().array_function;
 }
 
 // Its C part cannot change, and cannot be compared without calling the subclass.
@@ -37,13 +37,13 @@ bool may_hold_code(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
   return PyMethod_Check(object) || type == &PyClassMethod_Type || type == &PyStaticMethod_Type ||
          type == &PyProperty_Type ||
-         (is_python_class(type) && (type->tp_call != nullptr || type->tp_descr_get != nullptr));
+         (is_python_class(type) && (type->tp_call != nullptr || (type->tp_descr_get != nullptr && !is_library_class(type))));
 }
 
 // Whether library code was written for its attributes, and so may compute their names.
 bool extends_a_library_class(PyTypeObject* type) {
   for (const nb::handle base : nb::borrow<nb::tuple>(type->tp_mro)) {
-    auto* candidate = reinterpret_cast<PyTypeObject*>(base.ptr());
+    PyTypeObject* candidate = as_type(base);
     if (candidate != known().module && is_python_class(candidate) && is_library_class(candidate)) {
       return true;
     }
@@ -226,8 +226,9 @@ void Walker::open_instance(const Item& item) {
   PyTypeObject* type = Py_TYPE(item.object);
   if (is_python_class(type)) {
     for (const auto& [name, descriptor] : slots_of(type, item.from)) {
-      follow(item,
-             {.read = Read::Descriptor, .style = Style::Attribute, .key = descriptor, .name = name});
+      follow(
+          item,
+          {.read = Read::Descriptor, .style = Style::Attribute, .key = descriptor, .name = name});
     }
   }
   if (!has_dict(type) || (PyFunction_Check(item.object) && item.holder.pinned != nullptr)) return;

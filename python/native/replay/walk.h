@@ -1,4 +1,5 @@
-// The walk: from a function and its arguments to all the state that the lines of a census can reach.
+// The walk: from a function and its arguments to all the state that the lines of a census can
+// reach.
 #pragma once
 
 #include <span>

@@ -5,7 +5,6 @@ namespace finegrad::python {
 namespace {
 
 PyCodeObject* as_code(PyObject* code) { return reinterpret_cast<PyCodeObject*>(code); }
-PyTypeObject* as_type(nb::handle type) { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
 
 // Whether a class written in Python gives `type` the attribute.
 bool is_from_python(PyTypeObject* type, PyObject* name) {
@@ -39,7 +38,8 @@ void Walker::open_function(const Item& item) {
   const bool is_pinned = item.holder.pinned != nullptr;
   if (!is_pinned) {
     follow_member(item, &PyFunction_Type, "__code__", Style::Hidden);
-    for (const char* name : {"__name__", "__qualname__", "__module__", "__doc__", "__annotations__"}) {
+    for (const char* name :
+         {"__name__", "__qualname__", "__module__", "__doc__", "__annotations__"}) {
       const Vocabulary::Attribute* attribute = names_.find_attribute(name);
       if (attribute != nullptr && attribute->by_user) {
         follow_member(item, &PyFunction_Type, name, Style::Attribute);
@@ -89,8 +89,7 @@ void Walker::open_scopes(const Item& function, PyObject* code, const Item& globa
 
 void Walker::open_closure(const Item& item, PyObject* code) {
   if (PyFunction_GET_CLOSURE(item.object) == nullptr) return;
-  const Item closure =
-      bind(read_member(item, &PyFunction_Type, "__closure__").ptr());
+  const Item closure = bind(read_member(item, &PyFunction_Type, "__closure__").ptr());
   const nb::tuple variables(nb::getattr(code, "co_freevars"));
   const std::vector<nb::object> cells =
       builder_.open({.read = Read::Items, .holder = closure.holder, .from = closure.from});
@@ -122,8 +121,9 @@ void Walker::open_imports(const Item& function, const Vocabulary::Scope& scope) 
                    names_.where(text_of(full_name.ptr())),
                "Import outside the decorated function.");
       }
-      follow({modules, builder_.pin(modules), function.from},
-             {.read = Read::Entry, .style = Style::Variable, .key = name.ptr(), .name = name.ptr()});
+      follow(
+          {modules, builder_.pin(modules), function.from},
+          {.read = Read::Entry, .style = Style::Variable, .key = name.ptr(), .name = name.ptr()});
     }
   }
 }
@@ -170,7 +170,8 @@ const Walker::Slots& Walker::slots_of(PyTypeObject* type, Position from) {
   if (!is_new) return slots;
   PyObject* object = nb::handle(type).ptr();
   const Item item = {object, builder_.pin(object), from};
-  if (PyType_IsSubtype(type, known().function) != 0) survey_.functions.push_back(nb::borrow(object));
+  if (PyType_IsSubtype(type, known().function) != 0)
+    survey_.functions.push_back(nb::borrow(object));
 
   if (is_library_class(type)) {
     open_library_class(item);
@@ -197,7 +198,8 @@ const Walker::Slots& Walker::slots_of(PyTypeObject* type, Position from) {
 void Walker::open_library_class(const Item& item) {
   PyTypeObject* type = as_type(item.object);
   const auto look_up = [&](PyObject* name, Care care) {
-    follow(item, {.read = Read::Lookup, .style = Style::Attribute, .key = name, .name = name}, care);
+    follow(item, {.read = Read::Lookup, .style = Style::Attribute, .key = name, .name = name},
+           care);
   };
   for (const auto& [text, attribute] : names_.attributes) {
     PyObject* name = attribute.name.ptr();

@@ -76,9 +76,9 @@ class Walker {
   Survey survey_;
   bool names_grew_ = false;
   std::deque<Item> queue_;
-  std::unordered_map<PyObject*, uint8_t> opened_;     // a bit for each way
+  std::unordered_map<PyObject*, uint8_t> opened_;      // a bit for each way
   std::set<std::pair<PyObject*, PyObject*>> entries_;  // (dict, name) pairs that are fully guarded
-  std::unordered_map<PyTypeObject*, Slots> slots_;  // of each class that has been guarded
+  std::unordered_map<PyTypeObject*, Slots> slots_;     // of each class that has been guarded
 };
 
 inline bool is_dunder(std::string_view name) {
