@@ -7,12 +7,18 @@
 #include <algorithm>
 #include <utility>
 
+#include "native/call/call.h"
+
 namespace finegrad::python {
 namespace {
 
 thread_local CensusTaker* taker = nullptr;
 
 }  // namespace
+
+std::string place_of(PyCodeObject* code, int line) {
+  return std::string(text_of(code->co_filename)) + ':' + std::to_string(line);
+}
 
 bool Census::Code::ran(int line) const {
   const int index = line - get()->co_firstlineno;
@@ -50,8 +56,7 @@ Reason watched_by_another() {
 }
 
 Reason census_cut_short() {
-  return because("the body loads a module, calls `eval` or `exec`, or starts a debugger",
-                 "Move that out of the decorated function.");
+  return because("the body loads a module, calls `eval` or `exec`, or starts a debugger", kMoveOut);
 }
 
 bool CensusTaker::is_possible() {
@@ -59,7 +64,8 @@ bool CensusTaker::is_possible() {
   return taker == nullptr && thread->c_tracefunc == nullptr && thread->c_profilefunc == nullptr;
 }
 
-CensusTaker::CensusTaker() : collector_paused_(PyGC_Disable() != 0) {
+CensusTaker::CensusTaker(const std::string* alarm)
+    : alarm_(alarm), collector_paused_(PyGC_Disable() != 0) {
   taker = this;
   PyEval_SetTrace(on_event, nullptr);
 }
@@ -67,28 +73,53 @@ CensusTaker::CensusTaker() : collector_paused_(PyGC_Disable() != 0) {
 std::shared_ptr<Census> CensusTaker::finish() { return stop() ? census_ : nullptr; }
 
 int CensusTaker::on_event(PyObject*, PyFrameObject* frame, int event, PyObject*) noexcept {
-  if (event == PyTrace_LINE || event == PyTrace_CALL) taker->note(frame);
+  CensusTaker& self = *taker;
+  if (self.alarm_ != nullptr && !self.alarm_->empty()) self.locate_alarm();
+  if (event == PyTrace_CALL) {
+    self.stack_.push_back(self.note(frame));
+  } else if (event == PyTrace_LINE && !self.stack_.empty()) {
+    self.stack_.back() = self.note(frame);
+  } else if (event == PyTrace_RETURN && !self.stack_.empty()) {
+    self.stack_.pop_back();
+  }
   return 0;
 }
 
-void CensusTaker::note(PyFrameObject* frame) {
-  const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-  if (last_ == nullptr || !last_->object.is(code)) {
-    const auto [entry, is_new] = census_->codes_.try_emplace(code.ptr());
-    last_ = &entry->second;
-    if (is_new) {
-      last_->object = code;
-      last_->author = author_of(last_->get());
-      if (text_of(last_->get()->co_name) == "<module>") {
-        stop();
-        return;
-      }
+// A plan runs a fallback again in full, so what libraries do inside one needs no guard.
+Census::Code* CensusTaker::code_of(PyFrameObject* frame) {
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  const nb::object object = nb::steal(reinterpret_cast<PyObject*>(code));
+  if (last_ != nullptr && last_->object.is(object)) return last_;
+  if (Call::current() == nullptr && !is_project_file(text_of(code->co_filename))) return nullptr;
+  const auto [entry, is_new] = census_->codes_.try_emplace(object.ptr());
+  last_ = &entry->second;
+  if (is_new) {
+    last_->object = object;
+    last_->author = author_of(code);
+    if (text_of(code->co_name) == "<module>") stop();
+  }
+  return last_;
+}
+
+CensusTaker::Line CensusTaker::note(PyFrameObject* frame) {
+  Census::Code* code = code_of(frame);
+  const int number = PyFrame_GetLineNumber(frame);
+  const int index = code == nullptr ? 0 : number - code->get()->co_firstlineno;
+  if (index > 0) {
+    if (index >= std::ssize(code->lines)) code->lines.resize(index + 1);
+    code->lines[index] = true;
+  }
+  return {code, number};
+}
+
+void CensusTaker::locate_alarm() {
+  alarm_ = nullptr;
+  for (const auto& [code, number] : stack_) {
+    if (code != nullptr && code->author == Author::User &&
+        is_project_file(text_of(code->get()->co_filename))) {
+      alarm_place_ = " at " + place_of(code->get(), number);
     }
   }
-  const int index = PyFrame_GetLineNumber(frame) - last_->get()->co_firstlineno;
-  if (index <= 0) return;
-  if (index >= std::ssize(last_->lines)) last_->lines.resize(index + 1);
-  last_->lines[index] = true;
 }
 
 bool CensusTaker::stop() {

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -11,6 +12,9 @@
 #include "native/replay/trust.h"
 
 namespace finegrad::python {
+
+// "file:line"
+std::string place_of(PyCodeObject* code, int line);
 
 class Census {
  public:
@@ -45,21 +49,34 @@ class CensusTaker {
   // Whether no debugger, profiler or other census watches this thread.
   static bool is_possible();
 
-  CensusTaker();
+  // `alarm`, if given, is a message that is empty for now.
+  explicit CensusTaker(const std::string* alarm = nullptr);
   CensusTaker(const CensusTaker&) = delete;
   CensusTaker& operator=(const CensusTaker&) = delete;
   ~CensusTaker() { stop(); }
 
   // Null if the count was cut short: by an import, an `exec`, or another tracer.
   std::shared_ptr<Census> finish();
+  // " at file:line" for the line of the project that was running when the alarm got its text.
+  const std::string& alarm_place() const { return alarm_place_; }
 
  private:
+  struct Line {
+    const Census::Code* code;  // null if it is left out of the census
+    int number;
+  };
+
   static int on_event(PyObject*, PyFrameObject* frame, int event, PyObject*) noexcept;
-  void note(PyFrameObject* frame);
+  Census::Code* code_of(PyFrameObject* frame);
+  Line note(PyFrameObject* frame);
+  void locate_alarm();
   bool stop();
 
   std::shared_ptr<Census> census_ = std::make_shared<Census>();
   Census::Code* last_ = nullptr;
+  std::vector<Line> stack_;
+  const std::string* alarm_;
+  std::string alarm_place_;
   bool collector_paused_;
 };
 

@@ -64,7 +64,7 @@ void PlanCache::forgive_attempt(Habit& habit) {
   backoff_.repay();
 }
 
-void PlanCache::add(const std::shared_ptr<Habit>& habit, std::shared_ptr<const CallPlan> plan) {
+void PlanCache::add(const std::shared_ptr<Habit>& habit, std::shared_ptr<const GuardedPlan> plan) {
   // Freeing a plan may run Python, so it outlives the change to the list.
   std::shared_ptr<Entry> evicted;
   if (const Entries siblings = plans_of(*habit); siblings.size() >= kMostPlansOfHabit) {

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "native/replay/call_plan.h"
+#include "native/replay/guarded_plan.h"
 
 namespace finegrad::python {
 
@@ -47,7 +47,7 @@ struct Habit {
 class PlanCache {
  public:
   struct Entry {
-    std::shared_ptr<const CallPlan> plan;
+    std::shared_ptr<const GuardedPlan> plan;
     std::shared_ptr<Habit> habit;
     int unpaid_hits;  // until its recording has paid
     int credit;       // failed checks that it may still cost
@@ -65,7 +65,7 @@ class PlanCache {
   // A recording counts as failed until its plan is used.
   void count_attempt(Habit& habit);
   void forgive_attempt(Habit& habit);
-  void add(const std::shared_ptr<Habit>& habit, std::shared_ptr<const CallPlan> plan);
+  void add(const std::shared_ptr<Habit>& habit, std::shared_ptr<const GuardedPlan> plan);
   void count_hit(const std::shared_ptr<Entry>& entry);
   void count_failed_check(const std::shared_ptr<Entry>& entry);
 

@@ -15,6 +15,8 @@ struct ReasonText {
 // Null for no reason. Shared, so that reporting a lasting one costs a call nothing.
 using Reason = std::shared_ptr<const ReasonText>;
 
+inline constexpr const char* kMoveOut = "Move that out of the decorated function.";
+
 inline Reason because(std::string cause, std::string remedy = {}) {
   return std::make_shared<ReasonText>(ReasonText{std::move(cause), std::move(remedy)});
 }

@@ -63,7 +63,7 @@ nb::object Runner::run_or_replay(Call& call, const Invocation& invocation) {
 
   PlanCache::Entries failed_checks;
   for (const auto& entry : cache_.plans_of(*habit)) {
-    CallPlan::Outcome outcome = entry->plan->replay(call, invocation);
+    GuardedPlan::Outcome outcome = entry->plan->replay(call, invocation);
     if (!outcome.miss) {
       cache_.count_hit(entry);
       ++replays_;
@@ -96,7 +96,7 @@ nb::object Runner::record(Call& call, const Invocation& invocation,
   std::shared_ptr<const Census> expected = habit->census ? habit->census : shared_->census;
   if (!expected) expected = std::make_shared<Census>();
   cache_.count_attempt(*habit);
-  CallPlan::Recorded recorded = CallPlan::record(call, invocation, *expected, passes_);
+  GuardedPlan::Recorded recorded = GuardedPlan::record(call, invocation, *expected, passes_);
   if (recorded.census) shared_->census = habit->census = recorded.census;
 
   habit->unsettled = recorded.settled ? 0 : habit->unsettled + 1;
@@ -149,7 +149,7 @@ nb::dict Runner::report() const {
     fields["reason"] = report.reason->cause.c_str();
     if (!report.reason->remedy.empty()) fields["remedy"] = report.reason->remedy.c_str();
   }
-  const std::shared_ptr<const CallPlan> plan = report.plan.lock();
+  const std::shared_ptr<const GuardedPlan> plan = report.plan.lock();
   if (!plan) return fields;
   const PlanSummary forward = plan->replayer().forward_summary();
   const PlanSummary backward = plan->replayer().backward_summary();
@@ -169,7 +169,7 @@ nb::dict Runner::report() const {
 }
 
 std::string Runner::describe() const {
-  const std::shared_ptr<const CallPlan> plan = report_.plan.lock();
+  const std::shared_ptr<const GuardedPlan> plan = report_.plan.lock();
   return plan ? plan->replayer().describe() : std::string();
 }
 

@@ -36,7 +36,7 @@ class Runner {
     Reason reason;
     bool native = false;
     nb::object fallbacks = {};
-    std::weak_ptr<const CallPlan> plan = {};  // if it was replayed
+    std::weak_ptr<const GuardedPlan> plan = {};  // if it was replayed
   };
 
   // Among siblings.

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "native/replay/call_plan.h"
+#include "native/replay/guarded_plan.h"
 
 namespace finegrad::python {
 

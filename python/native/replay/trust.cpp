@@ -26,9 +26,11 @@ constexpr std::string_view kTorchFiles =
     "autograd/variable.py nn/_reduction.py nn/functional.py nn/init.py nn/parameter.py "
     "utils/_contextlib.py";
 // These files also hold functions that change global settings.
-constexpr std::string_view kMixedTorchFiles = "__init__.py backends/__init__.py compiler/__init__.py jit/_trace.py";
+constexpr std::string_view kMixedTorchFiles =
+    "__init__.py backends/__init__.py compiler/__init__.py jit/_trace.py";
 constexpr std::string_view kPureTorchFunctions =
-    "__get__ __getattr__ _check _check_with is_compiling is_dynamo_compiling is_exporting is_storage is_tensor "
+    "__get__ __getattr__ _check _check_with is_compiling is_dynamo_compiling is_exporting "
+    "is_storage is_tensor "
     "is_tracing sym_float sym_int sym_max sym_min sym_not";
 constexpr std::string_view kNumpyFiles =
     "_core/_methods.py _core/fromnumeric.py _core/multiarray.py _core/numeric.py "
@@ -72,8 +74,7 @@ constexpr std::string_view kDynamicAttributes =
 constexpr std::string_view kUnlistedAttributes =
     "__builtins__ __closure__ __code__ __defaults__ __globals__ __kwdefaults__ __self__ "
     "__subclasses__ __traceback__ ag_frame cr_frame gi_frame "
-    "_base _cdata _is_view _version const_data_ptr data_ptr grad_fn is_inference is_pinned "
-    "is_set_to is_shared output_nr share_memory_ storage storage_offset tofile untyped_storage";
+    "const_data_ptr data_ptr is_inference is_pinned tofile";
 constexpr std::string_view kUnlistedInLibraries =
     "_InferenceMode _set_multithreading_enabled _set_view_replay_enabled warn";
 
@@ -300,6 +301,8 @@ void load_known() {
              .function = type("torch.autograd:Function"),
              .generator = type("torch:Generator"),
              .default_generator = resolve("torch:default_generator").release(),
+             .enums_and_numbers =
+                 nb::make_tuple(resolve("enum:Enum"), resolve("numbers:Number")).release(),
              .global_hooks = nb::tuple(hooks).release()};
   python_class = objects.module;
   torch_size = type("torch:Size");

@@ -67,7 +67,8 @@ struct Known {
   PyTypeObject *ndarray, *numpy_scalar, *numpy_void, *numpy_dtype, *ufunc, *array_function;
   PyTypeObject *module, *function, *generator;
   nb::handle default_generator;
-  nb::handle global_hooks;  // a tuple of the dicts that hold the hooks of all modules
+  nb::handle enums_and_numbers;  // a tuple of classes
+  nb::handle global_hooks;       // a tuple of the dicts that hold the hooks of all modules
 };
 const Known& known();
 void load_known();

@@ -67,10 +67,6 @@ bool is_attribute_builtin(std::string_view name) {
 
 }  // namespace
 
-std::string place_of(PyCodeObject* code, int line) {
-  return std::string(text_of(code->co_filename)) + ':' + std::to_string(line);
-}
-
 Vocabulary::Vocabulary(const Census& census) {
   for (const char* name : implicit_attributes()) {
     add_attribute(nb::steal(PyUnicode_InternFromString(name)), Author::Library);
@@ -140,7 +136,7 @@ void Vocabulary::read(const Census::Code& code) {
 }
 
 void Vocabulary::refuse(std::string cause) {
-  if (!refusal) refusal = because(std::move(cause), "Move that out of the decorated function.");
+  if (!refusal) refusal = because(std::move(cause), kMoveOut);
 }
 
 bool Vocabulary::add_attribute(nb::handle name, Author author) {

@@ -14,9 +14,6 @@
 
 namespace finegrad::python {
 
-// "file:line"
-std::string place_of(PyCodeObject* code, int line);
-
 struct Vocabulary {
   struct Attribute {
     nb::object name;

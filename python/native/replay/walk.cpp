@@ -32,12 +32,22 @@ bool extends_a_value(PyObject* object) {
          PyBytes_Check(object);
 }
 
+// A plan may keep such an object for a custom backward, which can read more of it than the body
+// did.
+bool is_kept_by_plans(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  if (type == known().generator || extends_a_value(object)) return true;
+  return is_python_class(type) &&
+         PyObject_IsSubclass(nb::handle(type).ptr(), known().enums_and_numbers.ptr()) == 1;
+}
+
 // Whether it is, or may wrap, a function written in Python.
 bool may_hold_code(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
   return PyMethod_Check(object) || type == &PyClassMethod_Type || type == &PyStaticMethod_Type ||
          type == &PyProperty_Type ||
-         (is_python_class(type) && (type->tp_call != nullptr || (type->tp_descr_get != nullptr && !is_library_class(type))));
+         (is_python_class(type) &&
+          (type->tp_call != nullptr || (type->tp_descr_get != nullptr && !is_library_class(type))));
 }
 
 // Whether library code was written for its attributes, and so may compute their names.
@@ -103,8 +113,7 @@ void Walker::take(PyObject* object, Care care) {
   const bool is_function = PyFunction_Check(object);
   const bool is_namespace = PyType_Check(object) || PyModule_Check(object);
   const bool is_followed = care == Care::Full || is_function || may_hold_code(object);
-  const bool is_pinned = is_namespace || is_c_callable(object) || extends_a_value(object) ||
-                         Py_TYPE(object) == known().generator ||
+  const bool is_pinned = is_namespace || is_c_callable(object) || is_kept_by_plans(object) ||
                          (is_function && is_pinned_function(object));
   if (is_followed && !is_pinned) {
     enqueue({object, builder_.bind(object), position});
@@ -264,16 +273,7 @@ void Walker::open_attributes(const Item& item) {
 // A plan checks dtype, layout and the need of a gradient. This guards what else a body can see.
 void Walker::open_tensor(const Item& item) {
   survey_.tensors.push_back(item.holder.binding);
-  PyTypeObject* base = c_base(Py_TYPE(item.object));
-  follow_member(item, base, "is_leaf", Style::Attribute);
-  const bool reads_grad = names_.dynamic || names_.find_attribute("grad") != nullptr;
-  if (!reads_grad && names_.find_attribute("retains_grad") == nullptr) return;
-  follow_member(item, base, "retains_grad", Style::Attribute);
-  // Any other tensor has no gradient, and warns when it is asked for one.
-  const nb::handle tensor = item.object;
-  if (tensor.attr("is_leaf").is(Py_True) || tensor.attr("retains_grad").is(Py_True)) {
-    follow_member(item, base, "grad", Style::Attribute);
-  }
+  follow_member(item, c_base(Py_TYPE(item.object)), "is_leaf", Style::Attribute);
 }
 
 void Walker::open_array(const Item& item) {
@@ -304,7 +304,7 @@ void Walker::add_strings(PyObject* value) {
     if (judge_attribute(name, Author::User) == Verdict::Unlisted && !survey_.refusal) {
       survey_.refusal = because("the body may use `." + name + "` through `getattr`" +
                                     names_.where("getattr") + ", which a plan cannot repeat",
-                                "Move that out of the decorated function.");
+                                kMoveOut);
     }
     add_name(value);
   }
@@ -325,7 +325,7 @@ void Walker::forbid(std::span<const char* const> attributes, const Item& item, c
     if (attribute == nullptr || !attribute->by_user) continue;
     refuse(item.from,
            std::string("is ") + what + ", and the body uses `." + name + '`' + names_.where(name),
-           "Move that out of the decorated function.");
+           kMoveOut);
   }
 }
 

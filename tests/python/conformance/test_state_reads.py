@@ -11,13 +11,14 @@ import sys
 import time
 import types
 import weakref
+from fractions import Fraction
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from accounts import replays, stays_eager
-from test_traps import CALLS, call, leaf, wave
+from test_traps import CALLS, call, leaf, outcome, wave
 from torch import nn
 
 GAIN = 2.0
@@ -426,7 +427,7 @@ def test_tensor_attributes_and_kind(jit, see):
         see(call(f, x))
 
 
-@replays
+@stays_eager(".grad")
 def test_gradient_of_a_captured_tensor(jit, see):
     w = leaf()
     f = jit(lambda x: x * 2 if w.grad is None else x * w.grad)
@@ -434,10 +435,18 @@ def test_gradient_of_a_captured_tensor(jit, see):
     through([*changes, setter(w, "grad", None)], f, see)
 
 
-@stays_eager("`._version`")
-def test_version_counter(jit, see):
-    w = torch.zeros(4)
-    through([lambda: w.add_(0)], jit(lambda x: x * w._version), see)
+@stays_eager("test_state_reads.py:")
+def test_what_lies_behind_a_tensor(jit, see):
+    base = torch.zeros(16)
+    facts = [lambda w: w._version, lambda w: w.storage_offset(), lambda w: w._base is None]
+    facts += [lambda w: w.data_ptr() - base.data_ptr() == 0, lambda w: w.is_inference()]
+    with torch.inference_mode():
+        other = torch.zeros(4)
+    for fact in facts:
+        f = jit(lambda x, w: x * fact(w))
+        for w in [base[:4]] * CALLS + [base[4:8], torch.zeros(4).add_(1)]:
+            see(call(f, leaf(), w))
+        see(outcome(call, f, leaf(), other))
 
 
 # Modules
@@ -522,6 +531,28 @@ def test_backward_reads_a_container(jit, see):
         out = f(x).sum()
         strengths[0] = strength
         see(torch.autograd.grad(out, x))
+
+
+@replays
+def test_backward_reads_more_of_a_constant_than_forward(jit, see):
+    class Gain(enum.Enum):
+        LOW = 1.0
+        HIGH = 2.0
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, gain):
+            ctx.gain = gain
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            gain = ctx.gain
+            return grad * float(gain.value if isinstance(gain, Gain) else gain), None
+
+    f = jit(lambda x, gain: Scale.apply(x * x, gain))
+    for gain in [Gain.LOW] * CALLS + [Gain.HIGH] + [Fraction(1, 2)] * CALLS + [Fraction(1, 3)]:
+        see(call(f, leaf(), gain))
 
 
 @replays

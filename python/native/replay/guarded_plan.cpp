@@ -1,5 +1,5 @@
 // Records a call with the proof that it can be skipped, and replays it.
-#include "native/replay/call_plan.h"
+#include "native/replay/guarded_plan.h"
 
 #include <array>
 
@@ -51,14 +51,14 @@ Survey Invocation::survey(const Census& census) const {
                                  WalkRoot{known().global_hooks, "global module hooks"}});
 }
 
-bool CallPlan::Input::describes(const Tensor& tensor) const {
+bool GuardedPlan::Input::describes(const Tensor& tensor) const {
   return tensor.defined() && tensor.dtype() == dtype && tensor.layout() == layout &&
          tensor.requires_grad() == requires_grad;
 }
 
-CallPlan::Recorded CallPlan::record(Call& call, const Invocation& invocation,
-                                    const Census& expected, const Passes& passes) {
-  auto plan = std::make_shared<CallPlan>();
+GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocation,
+                                          const Census& expected, const Passes& passes) {
+  auto plan = std::make_shared<GuardedPlan>();
   Survey survey = invocation.survey(expected);
   std::vector<Tensor> inputs;
   Recorded recorded;
@@ -67,7 +67,7 @@ CallPlan::Recorded CallPlan::record(Call& call, const Invocation& invocation,
 
   std::optional<Recording> recording;
   if (!refusal) recording.emplace(inputs);
-  CensusTaker taker;
+  CensusTaker taker(recording ? &recording->refusal() : nullptr);
   recorded.result = invocation.run_in(call);
   recorded.census = taker.finish();
 
@@ -77,6 +77,11 @@ CallPlan::Recorded CallPlan::record(Call& call, const Invocation& invocation,
   }
   if (refusal) {
     recorded.settled = recorded.census->covers(expected);
+    return recorded;
+  }
+  if (!recording->refusal().empty()) {
+    refusal = because(recording->refusal() + taker.alarm_place(), kMoveOut);
+    recorded.settled = true;
     return recorded;
   }
   if (!expected.covers(*recorded.census)) {
@@ -100,7 +105,7 @@ CallPlan::Recorded CallPlan::record(Call& call, const Invocation& invocation,
   return recorded;
 }
 
-Reason CallPlan::take_inputs(Call& call, const Survey& survey, std::vector<Tensor>& tensors) {
+Reason GuardedPlan::take_inputs(Call& call, const Survey& survey, std::vector<Tensor>& tensors) {
   for (const int32_t binding : survey.tensors) {
     const NativeTensor* native = call.import(survey.bindings[binding].ptr());
     if (native == nullptr) {
@@ -115,19 +120,19 @@ Reason CallPlan::take_inputs(Call& call, const Survey& survey, std::vector<Tenso
 }
 
 // A plan repeats writes to an input's elements, and no other change to it.
-Reason CallPlan::find_changed_input(Call& call, const Survey& survey) const {
+Reason GuardedPlan::find_changed_input(Call& call, const Survey& survey) const {
   for (const Input& input : inputs_) {
     const NativeTensor* native = call.import(survey.bindings[input.binding].ptr());
     if (native != nullptr && native->value.layout() == input.layout) continue;
     return because("the body changes the shape of the tensor " +
                        survey.guard.describe(survey.guard.origin(input.binding)),
-                   "Move that out of the decorated function.");
+                   kMoveOut);
   }
   return nullptr;
 }
 
 // Besides its result a call may leave tensors in attributes, entries and variables that existed.
-Reason CallPlan::take_results(const Survey& survey, nb::handle result, TemplateMaker& maker) {
+Reason GuardedPlan::take_results(const Survey& survey, nb::handle result, TemplateMaker& maker) {
   if (Ambient::now() != ambient_) {
     return because("the body leaves the gradient mode or the default dtype changed",
                    "Use a `with` block, or change it outside the decorated function.");
@@ -147,8 +152,8 @@ Reason CallPlan::take_results(const Survey& survey, nb::handle result, TemplateM
   return maker.refusal();
 }
 
-Reason CallPlan::make_replayer(Recording& recording, const Survey& survey,
-                               std::span<const Tensor> outputs, const Passes& passes) {
+Reason GuardedPlan::make_replayer(Recording& recording, const Survey& survey,
+                                  std::span<const Tensor> outputs, const Passes& passes) {
   backward_watch_ = std::make_shared<BackwardWatch>(survey.functions);
   std::vector<nb::object> generators = survey.generators;
   generators.push_back(nb::borrow(known().default_generator));
@@ -160,7 +165,7 @@ Reason CallPlan::make_replayer(Recording& recording, const Survey& survey,
                     [generators](const auto& run, bool large, bool has_effects) {
                       return run_plan(generators, run, large, has_effects);
                     }});
-  if (!replayer_) return because(recording.refusal(), "Move that out of the decorated function.");
+  if (!replayer_) return because(recording.refusal(), kMoveOut);
   const auto references = static_cast<int64_t>(survey.guard.size());
   if (references <= kFreeReferences + kReferencesPerOp * replayer_->forward_summary().ops) {
     return nullptr;
@@ -170,7 +175,7 @@ Reason CallPlan::make_replayer(Recording& recording, const Survey& survey,
                  "Pass in only the part of that state which the call needs.");
 }
 
-CallPlan::Outcome CallPlan::replay(Call& call, const Invocation& invocation) const {
+GuardedPlan::Outcome GuardedPlan::replay(Call& call, const Invocation& invocation) const {
   const auto differs = [&](Position position, const char* how, const char* remedy) {
     return Outcome{{}, because(guard_.describe(position) + how, remedy)};
   };
@@ -195,8 +200,9 @@ CallPlan::Outcome CallPlan::replay(Call& call, const Invocation& invocation) con
 
   std::optional<std::vector<Tensor>> outputs = replayer_->run(tensors);
   if (!outputs) {
+    const std::string site = describe_site(replayer_->miss_site());
     return {{},
-            because(replayer_->miss(),
+            because(replayer_->miss() + (site.empty() ? site : " at " + site),
                     "Keep such values in tensors: `torch.where` for an `if`, and no `item()`."),
             true};
   }
@@ -210,7 +216,7 @@ CallPlan::Outcome CallPlan::replay(Call& call, const Invocation& invocation) con
   return {parts[result_part_], nullptr};
 }
 
-int CallPlan::traverse(visitproc visit, void* argument) const {
+int GuardedPlan::traverse(visitproc visit, void* argument) const {
   int status = 0;
   const auto report = [&](const nb::object& object) {
     if (status == 0 && object.is_valid()) status = visit(object.ptr(), argument);

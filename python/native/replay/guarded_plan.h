@@ -26,7 +26,7 @@ struct Invocation {
   Survey survey(const Census& census) const;
 };
 
-class CallPlan {
+class GuardedPlan {
  public:
   struct Recorded;
   // Runs the body, and records it if the state before it allows. `expected` is a census of earlier
@@ -79,10 +79,10 @@ class CallPlan {
   nb::dict fallbacks_;
 };
 
-struct CallPlan::Recorded {
+struct GuardedPlan::Recorded {
   nb::object result;               // `call` has yet to finish
   std::shared_ptr<Census> census;  // null if it was cut short
-  std::shared_ptr<CallPlan> plan;
+  std::shared_ptr<GuardedPlan> plan;
   Reason refusal;        // if there is no plan
   bool settled = false;  // the refusal rests on exactly the lines that ran
 };
