@@ -90,7 +90,11 @@ Census::Code* CensusTaker::code_of(PyFrameObject* frame) {
   PyCodeObject* code = PyFrame_GetCode(frame);
   const nb::object object = nb::steal(reinterpret_cast<PyObject*>(code));
   if (last_ != nullptr && last_->object.is(object)) return last_;
-  if (Call::current() == nullptr && !is_project_file(text_of(code->co_filename))) return nullptr;
+  if (Call::current() == nullptr) {
+    const std::string_view file = text_of(code->co_filename);
+    const bool is_generated = file == "<string>";  // such as the constructor of a named tuple
+    if (is_generated || !is_project_file(file)) return nullptr;
+  }
   const auto [entry, is_new] = census_->codes_.try_emplace(object.ptr());
   last_ = &entry->second;
   if (is_new) {

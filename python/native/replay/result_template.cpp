@@ -18,8 +18,9 @@ bool is_record(PyTypeObject* type) {
   if (c_base(type) != &PyBaseObject_Type || !has_dict(type) || type->tp_finalize != nullptr) {
     return false;
   }
-  const nb::object slots = nb::module_::import_("copyreg").attr("_slotnames")(nb::handle(type));
-  return nb::len(slots) == 0;
+  // The size of a class is the number of slots that it adds.
+  while (is_python_class(type) && Py_SIZE(type) == 0) type = type->tp_base;
+  return type == &PyBaseObject_Type;
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ EAGER = {
     "outer_list": "changes `history`",
     "python_random": "cannot be guarded",
     "tensor_hooks": "hook",
-    "threads_inside": "threading",
+    "threads_inside": "cannot be guarded",
     "item_value": "value",
 }
 

@@ -56,14 +56,21 @@ def test_stream(jit, see):
         see(call(f, leaf()), stream.getvalue())
 
 
-@stays_eager("warn")
-def test_warnings(jit, see):
-    functions = [jit(lambda x: warnings.warn("old", stacklevel=1) or x * 2)]
-    functions += [jit(lambda x: nn.functional.softmax(x))]
-    for f in functions * CALLS:
+def see_warnings(f, see):
+    for _ in range(CALLS):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            see(call(f, leaf()), len(caught))
+            see(f(leaf()), len(caught))
+
+
+@stays_eager("warn")
+def test_warnings(jit, see):
+    see_warnings(jit(lambda x: warnings.warn("old", stacklevel=1) or x * 2), see)
+
+
+@replays
+def test_warnings_of_pytorch(jit, see):
+    see_warnings(jit(lambda x: nn.functional.softmax(x)), see)
 
 
 # Changes to Python state
