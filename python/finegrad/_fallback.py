@@ -127,6 +127,14 @@ def _restore(states: Iterable[tuple[torch.Generator, Tensor]]) -> None:
         generator.set_state(state)
 
 
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def end(t: Tensor) -> int:
+        last = sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + (last + 1) * t.element_size()
+
+    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
 def _name_of(function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
     return str(name).partition(".")[0]
@@ -239,6 +247,10 @@ class Operation(_Recorded):
     ) -> Outcome | None:
         """Run it for the first time. None, with no effect, if it needs PyTorch's own tensors."""
         self.dtypes = dtypes
+        # On a copy, PyTorch would not see an overlap that it refuses.
+        outs = _holes(self.kwargs.get("out"))
+        if any(_overlap(inputs[i], t) for i in outs for t in inputs if t is not inputs[i]):
+            return None
         if "batch_norm" in self.name or "instance_norm" in self.name:
             # These update their running statistics without advancing a version.
             self.written = [i for i, t in enumerate(inputs) if t.dim() == 1 and not t.requires_grad]

@@ -78,6 +78,7 @@ State* nearest_call() {
 
 void open_call(State& state) {
   if (state.open) return;
+  mirror_tensor_members();
   open_doors();
   state.open = true;
   state.entry = PyEval_GetFrame();

@@ -120,7 +120,7 @@ void def_factories() {
   def(".new_tensor", "self, " + options, [](In model, PyObject* data, MaybeDType dtype) {
     return copy_of_data(data, dtype.value_or(model.dtype()));
   });
-  def("torch.as_tensor", "data, dtype=None, ~device=None", as_tensor, Trait::MayReturnSelf);
+  def("torch.as_tensor", "data, *, dtype=None, ~device=None", as_tensor, Trait::MayReturnSelf);
 }
 
 }  // namespace finegrad::python

@@ -6,6 +6,7 @@
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
 #include "finegrad/trace/tracing.h"
+#include "native/call/python_api.h"
 #include "native/ops/native_op.h"
 
 namespace finegrad::python {
@@ -82,11 +83,8 @@ void describe_tensors(PyObject* object, std::vector<std::string>& out) {
 // The core's message, led by the op that the user called and followed by its tensors.
 std::string describe_failure(const NativeOp& op, const Arguments& arguments, std::string message) {
   if (!message.starts_with(op.name + ":")) message.insert(0, op.name + ": ");
-  const size_t keywords = arguments.keywords == nullptr ? 0 : Py_SIZE(arguments.keywords);
   std::vector<std::string> tensors;
-  for (size_t i = 0; i < arguments.count + keywords; ++i) {
-    describe_tensors(arguments.values[i], tensors);
-  }
+  for (PyObject* value : all_of(arguments)) describe_tensors(value, tensors);
   for (size_t i = 0; i < tensors.size(); ++i) message += (i == 0 ? " (given " : ", ") + tensors[i];
   return tensors.empty() ? message : message + ")";
 }
@@ -97,14 +95,17 @@ std::string describe_failure(const NativeOp& op, const Arguments& arguments, std
   try {
     return fall_back(function, arguments).release().ptr();
   } catch (const nb::python_error& error) {
-    // The cause may lie in values, which a replay would not check if the caller carries on.
-    refuse_replay(op.name + " raised an exception");
     if (!error.matches(PyExc_Exception)) throw;
     const std::string message = describe_failure(op, arguments, refusal.what()) +
                                 "\nPyTorch: " + nb::str(error.value()).c_str();
     PyErr_SetString(error.type().ptr(), message.c_str());
-    return nullptr;
+  } catch (const Error& error) {
+    // PyTorch wrote to a copy, and the core refuses to write that back.
+    PyErr_SetString(PyExc_RuntimeError, describe_failure(op, arguments, error.what()).c_str());
   }
+  // The cause may lie in values, which a replay would not check if the caller carries on.
+  refuse_replay(op.name + " raised an exception");
+  return nullptr;
 }
 
 PyObject* run(const NativeOp* op, PyObject* function, const Arguments& arguments) {
@@ -121,16 +122,7 @@ PyObject* run(const NativeOp* op, PyObject* function, const Arguments& arguments
 }  // namespace
 
 PyObject* dispatch(const NativeOp* op, PyObject* function, const Arguments& arguments) noexcept {
-  try {
-    return run(op, function, arguments);
-  } catch (nb::python_error& error) {
-    error.restore();
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
+  return guarded([&] { return nb::steal(run(op, function, arguments)); });
 }
 
 }  // namespace finegrad::python

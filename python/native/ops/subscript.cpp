@@ -107,6 +107,7 @@ Tensor get_item(const Tensor& x, PyObject* key) {
 }
 
 bool set_item(const Tensor& x, PyObject* key, const Operand& values) {
+  if (key == Py_False) return true;  // PyTorch records nothing for it
   const Tensor* source = values.tensor;
   const Scalar number = source == nullptr ? checked("setitem", values.number, x.dtype()) : false;
   if (const Tensor view = short_view(x, key); view.defined()) {

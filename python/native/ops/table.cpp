@@ -29,13 +29,6 @@ nb::object owner_named(std::string_view prefix) {
   return torch.attr(std::string(prefix).c_str());
 }
 
-// False for a function that someone has put in the place of PyTorch's.
-bool is_pytorchs(nb::handle function) {
-  if (!PyFunction_Check(function.ptr())) return !nb::hasattr(function, "__dict__");
-  const auto module = nb::cast<std::string>(function.attr("__globals__")["__name__"]);
-  return module == "torch" || module.starts_with("torch.");
-}
-
 NativeOp& op_for(nb::handle function, const std::string& name) {
   const auto known = nb::borrow<nb::dict>(positions);
   if (!known.contains(function)) {
@@ -86,6 +79,13 @@ void add_row(std::string_view names, std::string_view signature, Body body, Trai
     attach("Tensor", name, row);
     if (trait == Trait::HasInPlace) attach("Tensor", name + "_", in_place);
   }
+}
+
+bool is_pytorchs(nb::handle function) {
+  if (!PyFunction_Check(function.ptr())) return !nb::hasattr(function, "__dict__");
+  const nb::object module = nb::getattr(function, "__globals__").attr("get")("__name__", "");
+  const auto name = nb::cast<std::string>(module);
+  return name == "torch" || name.starts_with("torch.");
 }
 
 const NativeOp* find_op(PyObject* function) {

@@ -92,6 +92,9 @@ void def(std::string_view names, std::string_view signature, F function,
   add_row(names, signature, body_of(+function), trait);
 }
 
+// False for a function that someone has put in the place of PyTorch's.
+bool is_pytorchs(nb::handle function);
+
 // Each adds the rows of one file.
 void def_attributes();
 void def_elementwise();

@@ -8,7 +8,7 @@
 
 #include <string_view>
 
-#include "native/tensor/convert.h"
+#include "native/ops/table.h"
 #include "native/tensor/slots.h"
 
 namespace finegrad::python {
@@ -23,7 +23,10 @@ struct Descriptor {
 
 Descriptor& as_descriptor(PyObject* object) { return *reinterpret_cast<Descriptor*>(object); }
 
-nb::object torch_tensor_type() { return nb::module_::import_("torch").attr("Tensor"); }
+nb::handle torch_tensor_type() {
+  static const nb::handle type = nb::getattr(nb::module_::import_("torch"), "Tensor").release();
+  return type;
+}
 
 PyObject* call_method(PyObject* self, PyObject* const* values, size_t count, PyObject* keywords) {
   const Member& member = as_descriptor(self).member;
@@ -83,6 +86,8 @@ nb::object counterpart(nb::object original) {
   const PyTypeObject* kind = Py_TYPE(original.ptr());
   const bool is_property = kind->tp_descr_set != nullptr;
   if (!is_property && (kind->tp_flags & Py_TPFLAGS_METHOD_DESCRIPTOR) == 0) return original;
+  // A user's method or property is the user's code, and runs on native tensors like the rest of it.
+  if (!is_pytorchs(nb::getattr(original, "fget", original))) return original;
   nb::object descriptor =
       own(PyType_GenericAlloc(is_property ? property_type() : method_type(), 0));
   PyObject* function = (is_property ? original.attr("__get__") : original).release().ptr();
@@ -101,6 +106,17 @@ bool is_mirrored(std::string_view name) {
   return !name.starts_with("__") || std::ranges::find(kSpecial, name) != std::end(kSpecial);
 }
 
+nb::dict mirrored_attributes() {
+  nb::dict found;
+  for (const nb::handle base : nb::getattr(torch_tensor_type(), "__mro__")) {
+    const auto own = nb::cast<nb::dict>(nb::getattr(base, "__dict__").attr("copy")());
+    for (const auto [name, value] : own) {
+      if (is_mirrored(nb::str(name).c_str()) && !found.contains(name)) found[name] = value;
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 Member Member::named(const char* name) {
@@ -108,18 +124,23 @@ Member Member::named(const char* name) {
   return {function, find_op(function)};
 }
 
-void add_members(PyTypeObject* type) {
-  const nb::handle native(reinterpret_cast<PyObject*>(type));
-  const nb::object classes =
-      nb::builtins()["reversed"](nb::getattr(torch_tensor_type(), "__mro__"));
-  for (const nb::handle base : classes) {
-    const auto attributes = nb::cast<nb::dict>(nb::getattr(base, "__dict__").attr("copy")());
-    for (const auto [name, original] : attributes) {
-      if (is_mirrored(nb::str(name).c_str())) {
-        nb::setattr(native, name, counterpart(nb::borrow(original)));
-      }
-    }
+void mirror_tensor_members() {
+  // CPython clears a class's tag when the class changes, and gives it a new one at the next lookup.
+  const unsigned& tag = reinterpret_cast<PyTypeObject*>(torch_tensor_type().ptr())->tp_version_tag;
+  static unsigned mirrored_tag = 0;
+  if (tag != 0 && tag == mirrored_tag) return;
+  static nb::dict& before = *new nb::dict;
+  const nb::dict now = mirrored_attributes();
+  const nb::handle native(reinterpret_cast<PyObject*>(native_tensor_type));
+  for (const auto [name, original] : before) {
+    if (!now.contains(name)) nb::delattr(native, name);
   }
+  for (const auto [name, original] : now) {
+    if (PyDict_GetItem(before.ptr(), name.ptr()) == original.ptr()) continue;
+    nb::setattr(native, name, counterpart(nb::borrow(original)));
+  }
+  before = now;
+  mirrored_tag = tag;
 }
 
 }  // namespace finegrad::python

@@ -92,7 +92,7 @@ void create_native_tensor_type(nb::module_& module) {
   nb::object type = own(PyType_FromSpec(&spec));
   module.attr("Tensor") = type;
   native_tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
-  add_members(native_tensor_type);
+  mirror_tensor_members();
   add_bridge_members(native_tensor_type);
   PyType_Modified(native_tensor_type);
 }

@@ -19,8 +19,6 @@ PyType_Slot slot(int id, F* function) {
 void add_number_slots(Slots& slots);
 // Subscripts, length and iteration.
 void add_mapping_slots(Slots& slots);
-// Gives `type` every method and property of torch.Tensor.
-void add_members(PyTypeObject* type);
 
 // Needs the table of ops.
 void create_native_tensor_type(nb::module_& module);
