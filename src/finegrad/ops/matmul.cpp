@@ -87,7 +87,8 @@ void add_by_products(Backward& b, const Form& form, size_t operand) {
   if (!b.sweep.recorded && out.depth == 0 && ProductQueue::suits(left.first, right.first)) {
     return b.sweep.products.push(b.sweep, slot, *edge.node, out.first, left.first, right.first);
   }
-  const bool first = !b.sweep.buffers[slot] && edge.layout->covers(edge.node->size);
+  const bool first =
+      !b.sweep.recorded && !b.sweep.buffers[slot] && edge.layout->covers(edge.node->size);
   if (first) b.sweep.buffers[slot] = Root::make(new_storage(b.node.dtype, edge.node->size));
   out.first.storage = b.sweep.writable(slot, *edge.node).storage.get();
   multiply(first ? Write::Store : Write::Sum, out, left, right);

@@ -64,7 +64,7 @@ Id Builder::pattern(const Layout& layout) {
   const Id id = pattern_ids_.intern(layout->hash, fresh, [&](Id other) {
     return graph.patterns[other].layout == layout && graph.patterns[other].table.empty();
   });
-  if (id == fresh) graph.patterns.push_back({layout, {}});
+  if (id == fresh) graph.patterns.push_back({layout, {}, layout->extent});
   return id;
 }
 
@@ -80,7 +80,10 @@ Place Builder::pattern_through(const Dims& sizes, std::span<const int64_t> indic
   const Id id = pattern_ids_.intern(hash, fresh, [&](Id other) {
     return graph.patterns[other].table == table_ && graph.patterns[other].layout->sizes == sizes;
   });
-  if (id == fresh) graph.patterns.push_back({Layout::contiguous(sizes), table_});
+  if (id == fresh) {
+    graph.patterns.push_back(
+        {Layout::contiguous(sizes), table_, *std::ranges::max_element(table_) + 1});
+  }
   return {kNoId, id, lowest};
 }
 

@@ -45,8 +45,11 @@ std::shared_ptr<const Program> compile(Trace trace, Request request, const Passe
     ++tallies[instruction.place].instructions;
 
   if (passes.regroup) regroup(trace, request);
-  Graph graph = rename(std::move(trace), request, passes.rename);
+  Builder builder;
+  Graph& graph = builder.graph;
+  rename(std::move(trace), request, passes.rename, builder);
   prune(graph);
+  if (passes.lay_out) stage_inputs(builder);
   fuse(graph, passes.fuse);
 
   Schedule steps;

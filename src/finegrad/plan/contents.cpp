@@ -20,10 +20,17 @@ void Contents::set(Id buffer, Id value, int64_t offset, int64_t stride) {
   buffers_[buffer] = {.value = value, .offset = offset, .stride = stride, .patches = {}};
 }
 
+Id Contents::define(Id buffer) {
+  set(buffer, builder_.value(trace_.buffers[buffer].dtype, trace_.buffers[buffer].size));
+  buffers_[buffer].unread = true;
+  return buffers_[buffer].value;
+}
+
 void Contents::patch(Id buffer, const Layout& layout, int64_t offset, const Place& source) {
   State& state = buffers_[buffer];
   state.patches.resize(trace_.buffers[buffer].size);
   state.snapshot = kNoId;
+  state.unread = false;
   const Id store = state.last_store = static_cast<Id>(stores_.size());
   stores_.push_back({layout, offset, source, builder_.site, builder_.place});
   indices_.resize(layout->numel);
@@ -47,11 +54,10 @@ bool Contents::is_zero(Id buffer) const {
 }
 
 Id Contents::open(Id buffer) {
-  if (!is_open(buffer)) {
-    set(buffer, copy(buffer));
-    buffers_[buffer].open = true;
-  }
-  return buffers_[buffer].value;
+  State& state = buffers_[buffer];
+  if (!state.open && !state.unread) set(buffer, copy(buffer));
+  state.open = builder_.graph.values[state.value].cell = true;
+  return state.value;
 }
 
 Id Contents::copy(Id buffer) {
@@ -182,7 +188,8 @@ Id Contents::assemble(Id buffer, const Layout& layout, int64_t offset,
 }
 
 Place Contents::find(Id buffer, const Layout& layout, int64_t offset) {
-  const State& state = buffers_[buffer];
+  State& state = buffers_[buffer];
+  state.unread = false;
   if (layout->numel == 0)
     return {builder_.zero(trace_.buffers[buffer].dtype), builder_.pattern(layout), 0};
   if (state.patches.empty()) return under(buffer, layout, offset);

@@ -14,6 +14,8 @@ class Contents {
 
   // The buffer is now `value[offset + i * stride]`.
   void set(Id buffer, Id value, int64_t offset = 0, int64_t stride = 1);
+  // The buffer is now a new value, which is returned.
+  Id define(Id buffer);
   // Notes that these elements are now those of `source`, which never changes.
   void patch(Id buffer, const Layout& layout, int64_t offset, const Place& source);
   // Makes the buffer a cell, if it is not one, and returns that.
@@ -47,6 +49,7 @@ class Contents {
   struct State {
     Id value = kNoId;
     bool open = false;
+    bool unread = false;  // `value` was made for this buffer, and nothing has read it
     Id last_store = kNoId;
     Id snapshot = kNoId;  // a value with all of the patched buffer as it is now
     Id stores_seen = 0;   // by the last snapshot

@@ -87,8 +87,7 @@ class Finder {
 
   bool is_fine(const Place& place, bool shifted) const {
     const Pattern& pattern = graph_.pattern(place);
-    const int64_t count =
-        pattern.table.empty() ? std::min(pattern.numel(), pattern.layout->extent) : pattern.numel();
+    const int64_t count = std::min(pattern.numel(), pattern.extent);
     return !shifted && pattern.numel() <= kLargestFineAccess &&
            count < graph_.values[place.value].size;
   }

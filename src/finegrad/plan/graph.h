@@ -22,10 +22,11 @@ namespace finegrad::plan {
 struct Pattern {
   Layout layout;
   std::vector<int32_t> table;
+  int64_t extent;  // just past the furthest element
 
   int64_t numel() const { return layout->numel; }
   // Whether it is one element, however often.
-  bool is_point() const { return table.empty() && layout->extent <= 1; }
+  bool is_point() const { return extent <= 1; }
 
   template <class F>
   void for_each(F&& f) const {

@@ -78,7 +78,7 @@ bool Lowering::lanes_write_apart(const Batch& batch) const {
   }
   std::ranges::sort(starts);
   const auto collide = [&](const auto& a, const auto& b) {
-    return a.first == b.first && (first.shifted() || b.second - a.second < pattern.layout->extent);
+    return a.first == b.first && (first.shifted() || b.second - a.second < pattern.extent);
   };
   return std::ranges::adjacent_find(starts, collide) == starts.end();
 }

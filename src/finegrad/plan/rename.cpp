@@ -23,14 +23,15 @@ struct Usage {
 
 class Renamer {
  public:
-  Renamer(Trace& trace, const Request& request, bool forward_copies)
+  Renamer(Trace& trace, const Request& request, bool forward_copies, Builder& builder)
       : trace_(trace),
         request_(request),
         forward_copies_(forward_copies),
-        contents_(trace, builder_),
+        builder_(builder),
+        contents_(trace, builder),
         usage_(trace.buffers.size()) {}
 
-  Graph run() {
+  void run() {
     graph_.tasks.reserve(trace_.instructions.size());
     graph_.operands.reserve(trace_.accesses.size());
     graph_.values.reserve(trace_.buffers.size());
@@ -51,7 +52,6 @@ class Renamer {
     for (const Id buffer : request_.kept) graph_.kept.push_back(keep(buffer, false));
     graph_.bounds = std::move(trace_.bounds);
     graph_.routines = std::move(trace_.routines);
-    return std::move(graph_);
   }
 
  private:
@@ -155,10 +155,7 @@ class Renamer {
 
   // A new value for all of the buffer.
   Operand define(const Access& access, const Layout& layout) {
-    const TraceBuffer& buffer = trace_.buffers[access.buffer];
-    const Id value = builder_.value(buffer.dtype, buffer.size);
-    contents_.set(access.buffer, value);
-    return {{value, builder_.pattern(layout), 0}};
+    return {{contents_.define(access.buffer), builder_.pattern(layout), 0}};
   }
 
   bool worth_following(Id buffer) const {
@@ -219,10 +216,12 @@ class Renamer {
     const Access& target = trace_.outputs(instruction)[0];
     const Operand factors[] = {read_strided(trace_.inputs(instruction)[0]),
                                read_strided(trace_.inputs(instruction)[1])};
-    const bool stores = instruction.write == Write::Store;
+    const bool stores =
+        instruction.write == Write::Store || (!in_place_[now_] && contents_.is_zero(target.buffer));
     if (stores ? trace_.is_whole(target) : target.shift == kNoId) {
       const Operand out = stores ? define(target, target.layout) : in_place(target, target.layout);
-      return builder_.add(instruction, {&out, 1}, factors);
+      return builder_.add({.kind = Kind::Product, .write = stores ? Write::Store : Write::Sum},
+                          {&out, 1}, factors);
     }
     const Layout& layout = builder_.squeezed(target.layout);
     const Id value = builder_.value(trace_.buffers[target.buffer].dtype, layout->numel);
@@ -277,7 +276,7 @@ class Renamer {
   Trace& trace_;
   const Request& request_;
   bool forward_copies_;
-  Builder builder_;
+  Builder& builder_;
   Graph& graph_ = builder_.graph;
   Contents contents_;
   std::vector<Usage> usage_;
@@ -288,8 +287,8 @@ class Renamer {
 
 }  // namespace
 
-Graph rename(Trace trace, const Request& request, bool forward_copies) {
-  return Renamer(trace, request, forward_copies).run();
+void rename(Trace trace, const Request& request, bool forward_copies, Builder& builder) {
+  Renamer(trace, request, forward_copies, builder).run();
 }
 
 }  // namespace finegrad::plan

@@ -1,8 +1,8 @@
 // The planner's passes, in the order in which they run. Each has a file of its name.
 #pragma once
 
+#include "finegrad/plan/builder.h"
 #include "finegrad/plan/compile.h"
-#include "finegrad/plan/graph.h"
 
 namespace finegrad::plan {
 
@@ -11,10 +11,14 @@ void regroup(Trace& trace, Request& request);
 
 // Follows what each element holds, so that only true dependences remain. Without `forward_copies`,
 // every copy and store is made.
-Graph rename(Trace trace, const Request& request, bool forward_copies);
+void rename(Trace trace, const Request& request, bool forward_copies, Builder& builder);
 
 // Drops the tasks that nothing needs.
 void prune(Graph& graph);
+
+// Copies into the arena each small part of an input that is read many times. There it batches with
+// computed values, and is laid out to suit its readers.
+void stage_inputs(Builder& builder);
 
 // Gives each elementwise task a formula and, if `merge`, takes into it the tasks that only it
 // reads.
