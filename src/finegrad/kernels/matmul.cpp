@@ -14,10 +14,12 @@ namespace finegrad::kernels {
 namespace {
 
 // Counts of multiply-adds. Up to kTiny, copying an operand costs more than SIMD saves; up to kSmall
-// the operands stay in the cache; from kLarge on, packing or a library call pays.
+// the operands stay in the cache; from kLarge on, packing pays. oneDNN spends some 30 ms making
+// code on its first call, so it waits for kHuge.
 constexpr int64_t kTiny = 64;
 constexpr int64_t kSmall = int64_t{1} << 15;
 constexpr int64_t kLarge = int64_t{1} << 20;
+constexpr int64_t kHuge = int64_t{1} << 23;
 // With fewer rows, columns or terms than this, a product is bound by memory.
 constexpr int64_t kThin = 16;
 
@@ -208,9 +210,9 @@ template <class T>
 void run_large(const Product<T>& p, int threads) {
   const auto [m, n, k] = p.shape;
   // Eigen chooses its vectors when it is compiled, so wider ones outrun it.
-  if (std::is_same_v<T, double> && active_products.vector_bytes > 16) {
-    return share(p, threads, in_blocks<T>);
-  }
+  const bool library_pays =
+      std::is_same_v<T, float> ? p.work() >= kHuge : active_products.vector_bytes <= 16;
+  if (!library_pays) return share(p, threads, in_blocks<T>);
   if (!has_lines(p.a, m, k)) {
     const pool::Buffer buffer = scratch<T>(m * k);
     return run_large(p.with_packed_a(buffer), threads);

@@ -95,8 +95,9 @@ TEST_P(Products, SmallOnesMatchTheLoopForAnyStrides) {
 
 TEST_P(Products, LargeAndThinOnesMatchTheLoopForAnyStrides) {
   const ThreadCount threads(3);
-  const ProductShape shapes[] = {{171, 131, 203}, {1, 1, 300007}, {1, 701, 503}, {701, 1, 503},
-                                 {601, 503, 1},   {3, 40001, 5},  {40001, 3, 5}, {5, 3, 40001}};
+  const ProductShape shapes[] = {{171, 131, 203}, {211, 203, 201}, {1, 1, 300007},
+                                 {1, 701, 503},   {701, 1, 503},   {601, 503, 1},
+                                 {3, 40001, 5},   {40001, 3, 5},   {5, 3, 40001}};
   for (const ProductShape& shape : shapes) {
     for (const int orders : {1, 2, 4, kOrders}) {
       ASSERT_TRUE(random_product<float>(shape, orders));
@@ -114,7 +115,8 @@ TEST_P(Products, NanAndInfinitySpreadPastZeros) {
     *a.at(s.m - 1, s.k - 1) = NAN;
     EXPECT_TRUE(matches_loop<T>(s, {s.m, s.n, Order::Rows}, a, b, false));
   };
-  for (const ProductShape& shape : {ProductShape{2, 2, 2}, {9, 21, 40}, {130, 130, 130}}) {
+  for (const ProductShape& shape :
+       {ProductShape{2, 2, 2}, {9, 21, 40}, {130, 130, 130}, {210, 210, 210}}) {
     check(float{}, shape, Order::Rows);
     check(double{}, shape, Order::Columns);
   }
@@ -150,7 +152,7 @@ TEST(Threads, PassAnExceptionToTheCaller) {
 TEST(Threads, DoNotHangAForkedChild) {
   const ThreadCount threads(2);
   const auto products = [] {
-    return random_product<float>({200, 200, 200}, 1) && random_product<float>({1, 900, 900}, 1);
+    return random_product<float>({210, 210, 210}, 1) && random_product<float>({1, 900, 900}, 1);
   };
   ASSERT_TRUE(products());
   const pid_t child = fork();

@@ -118,9 +118,11 @@ struct Pack {
   // a * b + c, in one rounding where the CPU can.
   FINEGRAD_FRIEND Pack mul_add(Pack a, Pack b, Pack c) { return hn::MulAdd(a.raw, b.raw, c.raw); }
 
+  FINEGRAD_FRIEND M isnan(Pack a) { return !M{hn::Eq(a.raw, a.raw)}; }
+
   // NaN wins, and `a` wins a tie.
-  FINEGRAD_FRIEND Pack maximum(Pack a, Pack b) { return where((a < b) | (b != b), b, a); }
-  FINEGRAD_FRIEND Pack minimum(Pack a, Pack b) { return where((a > b) | (b != b), b, a); }
+  FINEGRAD_FRIEND Pack maximum(Pack a, Pack b) { return where((a < b) | isnan(b), b, a); }
+  FINEGRAD_FRIEND Pack minimum(Pack a, Pack b) { return where((a > b) | isnan(b), b, a); }
 };
 
 #undef FINEGRAD_FRIEND
