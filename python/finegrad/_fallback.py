@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import numbers
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,16 @@ from finegrad._encoding import can_hold, decode, encode
 _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.Generator),
+)
+
+
+_FUNCTION_TYPES = (
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.MethodWrapperType,
+    types.WrapperDescriptorType,
+    type,
 )
 
 
@@ -140,6 +151,14 @@ def _name_of(function: Any) -> str:
     return str(name).partition(".")[0]
 
 
+def _is_pytorchs(function: Any) -> bool:
+    """Any other function may use tensors and state beyond its arguments."""
+    module = getattr(function, "__module__", None) or "torch"
+    if module.startswith("torch._ops"):
+        return module == "torch._ops.aten"
+    return isinstance(function, _FUNCTION_TYPES) and module.partition(".")[0] == "torch"
+
+
 def _writes_elsewhere(function: Any, name: str) -> bool:
     """Whether it may write to more than its first argument and `out`."""
     schemas = [function._schema] if hasattr(function, "_schema") else []
@@ -215,7 +234,7 @@ class Operation(_Recorded):
         self.is_query = kind in _QUERIES and not by_identity
         self.written = self._targets(kind)
         self.writes_unversioned = False
-        is_opaque = _writes_elsewhere(function, kind) or any(
+        is_opaque = not _is_pytorchs(function) or _writes_elsewhere(function, kind) or any(
             kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad")
         )
         self.may_change_operands = bool(self.written) or by_identity or is_opaque

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -72,6 +73,7 @@ _transforms = _torch._functorch.eager_transforms
 _function = _torch.autograd.function
 
 ISINSTANCE = [(builtins, "isinstance")]
+MODULE_LOADER = [(sys.modules["_frozen_importlib"], "_find_and_load")]
 MODULE_CALL = [(Module, "__call__")]
 FUNCTION_APPLY = [(Function, "apply")]
 BOUND_FUNCTION_APPLY = [(_function._SingleLevelFunction, "apply")]
@@ -102,12 +104,17 @@ MODE_CHANGES = [
 PYTORCH_ONLY = [
     (Parameter, "__new__"),
     (Tensor, "_make_subclass"),
+    (_C.ScriptFunction, "__call__"),
+    (_C.ScriptMethod, "__call__"),
+    (sys.modules["torch.autograd.gradcheck"], "_gradcheck_helper"),
     (_torch._functorch.apis, "vmap_impl"),
     (_transforms, "grad_and_value_impl"),
     (_transforms, "_vjp_with_argnums"),
     (_transforms, "_jvp_with_argnums"),
     (torch.utils.checkpoint, "_make_saved_tensor"),
 ]
+
+COMPILER_CHOICE = ("torch._dynamo.eval_frame", "_callback_from_stance")
 
 TENSOR_METHODS = list(vars(_C.TensorBase).values())
 LEGACY_DTYPES = {

@@ -42,6 +42,7 @@ PyObject* guarded(const F& body) noexcept {
   }())
 
 inline PyObject* as_object(NativeTensor* object) { return &object->ob_base; }
+inline PyTypeObject* as_type(nb::handle type) { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
 inline nb::object wrapped(Tensor value) { return nb::steal(wrap(std::move(value))); }
 inline nb::object wrapped_or_none(Tensor value) {
   return value.defined() ? wrapped(std::move(value)) : nb::none();
@@ -55,6 +56,10 @@ inline bool is_true(nb::handle object) {
 
 inline nb::object call_method(nb::handle object, nb::handle name) {
   return own(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+}
+
+inline Arguments vector_arguments(PyObject* const* values, size_t count, PyObject* keywords) {
+  return {values, static_cast<size_t>(PyVectorcall_NARGS(count)), keywords};
 }
 
 inline size_t keyword_count(const Arguments& arguments) {

@@ -226,3 +226,50 @@ def test_a_missing_module_attribute(jit):
             return getattr(self, "absent", 2) * x
 
     yield jit(Layer())(leaf())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@like_pytorch
+def test_scripted_and_compiled_code_inside(jit):
+    layer = nn.Linear(4, 4)
+    traced = torch.jit.trace(torch.sin, torch.ones(4))
+    for inner in (torch.jit.script(layer), torch.compile(layer, backend="eager"), traced):
+        f = jit(lambda x: inner(x * 2) * x)
+        for _ in range(ROUNDS):
+            x = leaf()
+            yield grads(f(x), x, layer.weight)
+
+
+@like_pytorch
+def test_a_function_that_dispatches_itself_may_capture_tensors(jit):
+    w = leaf()
+
+    @torch.overrides.wrap_torch_function(lambda x: (x,))
+    def scaled(x):
+        return x * w
+
+    f = jit(lambda x: scaled(x * 2))
+    for _ in range(ROUNDS):
+        x = leaf()
+        yield grads(f(x), x, w)
+
+
+def test_a_module_loaded_by_a_body_sees_the_originals(tmp_path, monkeypatch):
+    source = "import torch\nkept = isinstance, type(torch.zeros(1))\n"
+    (tmp_path / "loaded_by_a_body.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    kept, check = eager(lambda: (__import__("loaded_by_a_body").kept, isinstance(leaf(), torch.Tensor)))()
+    assert kept[1] is torch.Tensor
+    assert check
+    assert kept[0] is isinstance or threading.active_count() > 1
+
+
+def construct(x):
+    class Tagged(torch.Tensor):
+        pass
+
+    torch.testing.assert_close(x * 2, x + x)
+    return torch.Tensor(x * 2) * Tagged(x * 3).as_subclass(torch.Tensor) + torch.Tensor([1, 2, 3, 4])
+
+
+test_the_tensor_class_as_a_constructor = same_gradients(construct)

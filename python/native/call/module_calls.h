@@ -1,0 +1,15 @@
+// Calls and attributes of `nn.Module`s, without the Python that PyTorch spends on them.
+#pragma once
+
+#include "native/call/python_api.h"
+
+namespace finegrad::python {
+
+void load_module_calls();
+
+// `Module.__call__`. It swaps the attribute lookup of the module's class for a quicker one.
+nb::object call_module(nb::handle original, const Arguments& arguments);
+
+void restore_module_lookups();
+
+}  // namespace finegrad::python

@@ -1,0 +1,53 @@
+// The two ways of swapping something of PyTorch's for a while: an entry, or a function pointer.
+#pragma once
+
+#include "native/call/python_api.h"
+
+namespace finegrad::python {
+
+using Handler = nb::object (*)(nb::handle original, const Arguments& arguments);
+
+// A callable that runs `handler`, and binds to an instance as a Python function does.
+nb::object make_door(Handler handler);
+
+// What a door takes the place of. Null for any other object.
+PyObject* behind_door(PyObject* object) noexcept;
+
+// An entry of a module's or a class's dictionary.
+class EntrySwap {
+ public:
+  EntrySwap(nb::handle owner, nb::handle name, Handler handler);
+
+  void swap_in();
+  // Whatever the body has put there meanwhile stays.
+  void swap_out();
+
+  PyObject* original_of(PyObject* object) const {
+    return object == replacement_.ptr() ? replaced_.ptr() : nullptr;
+  }
+
+ private:
+  PyTypeObject* type() const { return PyType_Check(owner_.ptr()) ? as_type(owner_) : nullptr; }
+  PyObject* entries() const { return type() ? type()->tp_dict : PyModule_GetDict(owner_.ptr()); }
+  void adopt(PyObject* entry);
+  void set(nb::handle value);
+
+  nb::object owner_, name_, door_;
+  nb::object replaced_;  // null if the class inherits the name
+  nb::object replacement_;
+};
+
+// A function pointer in one of CPython's structures.
+struct PointerSwap {
+  void** place;
+  void* replacement;
+  void* replaced;
+};
+
+template <class F>
+PointerSwap pointer_swap(F*& place, F* replacement) {
+  return {reinterpret_cast<void**>(&place), reinterpret_cast<void*>(replacement),
+          reinterpret_cast<void*>(place)};
+}
+
+}  // namespace finegrad::python
