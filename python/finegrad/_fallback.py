@@ -234,8 +234,10 @@ class Operation(_Recorded):
         self.is_query = kind in _QUERIES and not by_identity
         self.written = self._targets(kind)
         self.writes_unversioned = False
-        is_opaque = not _is_pytorchs(function) or _writes_elsewhere(function, kind) or any(
-            kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad")
+        is_opaque = (
+            not _is_pytorchs(function)
+            or _writes_elsewhere(function, kind)
+            or any(kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad"))
         )
         self.may_change_operands = bool(self.written) or by_identity or is_opaque
         self.needs_real_tensors = by_identity or is_opaque or not all(map(is_constant, constants))

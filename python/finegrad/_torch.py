@@ -14,6 +14,7 @@ import torch
 import torch._functorch.apis
 import torch._functorch.eager_transforms
 import torch.utils.checkpoint
+import torch.utils.weak
 from torch import Tensor
 from torch.autograd import Function, Variable
 from torch.nn import Module, Parameter
@@ -58,7 +59,9 @@ def make_room(resize: Callable[..., Tensor]) -> Callable[..., None]:
     def prepare(real: Tensor, /, *args: Any, **kwargs: Any) -> None:
         wanted = resize(torch.empty(0, device="meta"), *args, **kwargs).numel()
         storage = real.untyped_storage()
-        if not storage.resizable() and (real.storage_offset() + wanted) * real.itemsize > len(storage):
+        if not storage.resizable() and (real.storage_offset() + wanted) * real.itemsize > len(
+            storage
+        ):
             real.data = torch.empty(0, dtype=real.dtype).set_(
                 storage.clone(), real.storage_offset(), real.shape, real.stride()
             )
@@ -76,30 +79,26 @@ ISINSTANCE = [(builtins, "isinstance")]
 MODULE_LOADER = [(sys.modules["_frozen_importlib"], "_find_and_load")]
 MODULE_CALL = [(Module, "__call__")]
 FUNCTION_APPLY = [(Function, "apply")]
-BOUND_FUNCTION_APPLY = [(_function._SingleLevelFunction, "apply")]
 WRAPPER_CHECKS = [(_torch._functorch.utils, "unwrap_dead_wrappers")]
 TORCH_FUNCTION_HANDLERS = [
     (owner, "handle_torch_function")
     for owner in (torch.nn.functional, torch.functional, _torch._tensor, torch.autograd)
 ]
+_contexts = (
+    torch.inference_mode,
+    torch.autograd.forward_ad.dual_level,
+    torch.autograd.graph.saved_tensors_hooks,
+    TorchFunctionMode,
+    TorchDispatchMode,
+    DeviceContext,
+)
+MODE_ENTRIES = [(context, "__enter__") for context in _contexts]
 MODE_CHANGES = [
+    *((context, "__exit__") for context in _contexts),
     (_C, "_set_default_dtype"),
     (_C, "_set_default_tensor_type"),
-    (_C, "_enter_dual_level"),
     (torch, "set_autocast_enabled"),
     (torch, "set_anomaly_enabled"),
-    *(
-        (context, name)
-        for context in (
-            torch.inference_mode,
-            torch.autograd.forward_ad.dual_level,
-            torch.autograd.graph.saved_tensors_hooks,
-            TorchFunctionMode,
-            TorchDispatchMode,
-            DeviceContext,
-        )
-        for name in ("__enter__", "__exit__")
-    ),
 ]
 PYTORCH_ONLY = [
     (Parameter, "__new__"),
@@ -189,7 +188,7 @@ PYTORCH_ONLY_FUNCTIONS = (
     torch.utils.checkpoint.CheckpointFunction,
     _torch.nn.modules._functions.BackwardHookFunction,
 )
-_apply = vars(_C._FunctionBase)["apply"]
+base_apply = vars(_C._FunctionBase)["apply"]
 
 
 class Context(torch.autograd.function.FunctionCtx):
@@ -216,7 +215,7 @@ def record_function(call: Sequence[Any], attributes: dict[str, Any], result: Any
         return result
 
     members = {"forward": staticmethod(forward), "setup_context": staticmethod(DEFAULT_SETUP)}
-    return _apply(type(function.__name__, (function,), members), *args)
+    return base_apply(type(function.__name__, (function,), members), *args)
 
 
 # Hooks on native tensors.
@@ -271,7 +270,7 @@ class Finegrad(Function):
         return ctx.graph.backward(ctx, seeds, False) or _unusual_backward(ctx, seeds, False)
 
 
-attach = _apply.__get__(None, Finegrad)
+attach = base_apply.__get__(None, Finegrad)
 
 
 class Native(Function):
@@ -285,7 +284,7 @@ class Native(Function):
 def look_alike(values: Tensor, requires_grad: bool, has_history: bool) -> Any:
     values.requires_grad_(requires_grad)
     with torch.enable_grad():
-        return _apply(Native, values) if has_history else values
+        return base_apply(Native, values) if has_history else values
 
 
 def _unusual_backward(ctx: Any, seeds: Sequence[Any], again: bool) -> Any:
@@ -343,13 +342,39 @@ def warn_of_partial_gradient() -> None:
     )
 
 
-def graph_behind(real: Any) -> tuple[Any, int] | None:
-    """The part of a tape that gave `real`, and which of its outputs that is."""
-    node = real.grad_fn if isinstance(real, Tensor) else None
-    if not isinstance(node, _torch.autograd.function.BackwardCFunction):
-        return None
-    return (node.graph, real.output_nr) if node._forward_cls is Finegrad else None
+class Pasts:
+    """For each tensor that a body handed over, its value on the tape and the nodes made with it."""
+
+    def __init__(self) -> None:
+        self._entries = _torch.utils.weak.WeakIdKeyDictionary()
+
+    @staticmethod
+    def add_node(nodes: list[weakref.ref[Any]], output: Tensor) -> None:
+        if output.output_nr == 0:
+            nodes.append(weakref.ref(output.grad_fn))
+
+    def add(self, real: Tensor, past: object, nodes: list[weakref.ref[Any]]) -> None:
+        self._entries[real] = past, nodes, real._version
+
+    def find(self, real: Tensor) -> tuple[object, list[Any]] | None:
+        """Its past, and an edge for each other tensor that was handed over with it."""
+        past, references, version = self._entries.get(real, (None, (), None))
+        if past is None or version != real._version:
+            return None
+        nodes = [node for reference in references if (node := reference()) is not None]
+        return past, [
+            _torch.autograd.graph.GradientEdge(node, position)
+            for node in nodes
+            for position in range(len(node._input_metadata))
+            if node is not real.grad_fn or position != real.output_nr
+        ]
 
 
-def sibling_edge(real: Tensor, position: int) -> Any:
-    return _torch.autograd.graph.GradientEdge(real.grad_fn, position, real)
+def grad_by_rows(outputs: Any, inputs: Any, grad_outputs: Any, **options: Any) -> Any:
+    """`torch.autograd.grad` with `is_grads_batched`, one row of the seeds at a time."""
+    options.update(is_grads_batched=False, retain_graph=True)
+    seeds = grad_outputs if isinstance(grad_outputs, Sequence) else [grad_outputs]
+    rows = [
+        torch.autograd.grad(outputs, inputs, row, **options) for row in zip(*seeds, strict=True)
+    ]
+    return tuple(None if g[0] is None else torch.stack(g) for g in zip(*rows, strict=True))

@@ -34,9 +34,9 @@ struct Doors {
   PyMappingMethods subscripts{};
   nb::object mode, push_mode, pop_mode, get_item, set_item;
   nb::object legacy_dtypes, stand_ins;
-  nb::object compiler;
-bool has_compiler = false;
-int depth = 0;
+  nb::object base_apply, compiler;
+  bool has_compiler = false;
+  int depth = 0;
 };
 Doors& doors = *new Doors;  // outlives the interpreter
 
@@ -117,6 +117,16 @@ int set_subscript(PyObject* self, PyObject* key, PyObject* value) {
   return nb::steal(guarded(write)) ? 0 : -1;
 }
 
+// What `Function.apply`, under any alias, calls in the end.
+PyObject* apply_in_base(PyObject* type, PyObject* args, PyObject* kwargs) {
+  return guarded([&] {
+    const nb::object all = nb::make_tuple(nb::handle(type)) + nb::handle(args);
+    return with_arguments(all.ptr(), kwargs, [](const Arguments& arguments) {
+      return apply_bound_function(doors.base_apply, arguments);
+    });
+  });
+}
+
 // `Variable(x)`, and `FloatTensor([...])` with its kin.
 
 nb::object construct_in_pytorch(PyTypeObject* type, const Arguments& arguments) {
@@ -143,7 +153,7 @@ bool is_list_of_values(const Arguments& arguments) {
 nb::object from_list(PyObject* data, nb::handle dtype) {
   static const nb::handle make = nb::getattr(pytorch.module, "tensor").release();
   static const nb::handle names = nb::make_tuple("dtype").release();
-  
+
   PyObject* const values[] = {data, dtype.ptr()};
   return route(make.ptr(), {values, 1, names.ptr()});
 }
@@ -170,7 +180,8 @@ PyObject* construct(PyTypeObject* type, PyObject* args, PyObject* kwargs) {
 PyObject* call_tensor_type(PyObject* type, PyObject* args, PyObject* kwargs) {
   const auto run = [&](const Arguments& arguments) {
     const bool is_list = pytorch.tensor_type.is(type) && is_list_of_values(arguments);
-    if (is_list && active != nullptr) return from_list(arguments.values[0], nb::steal(to_python(modes.default_float)));
+    if (is_list && active != nullptr)
+      return from_list(arguments.values[0], nb::steal(to_python(modes.default_float)));
     if (has_native(arguments)) return construct_in_pytorch(as_type(type), arguments);
     return own(PyType_Type.tp_call(type, args, kwargs));
   };
@@ -181,7 +192,8 @@ PyObject* call_tensor_type(PyObject* type, PyObject* args, PyObject* kwargs) {
 nb::object is_instance(nb::handle original, const Arguments& arguments) {
   if (arguments.count != 2 || arguments.keywords != nullptr) return call_with(original, arguments);
   PyObject* values[] = {unwrapped(arguments.values[0]), arguments.values[1]};
-if (values[1] == reinterpret_cast<PyObject*>(native_tensor_type)) values[1] = pytorch.tensor_type.ptr();
+  if (values[1] == reinterpret_cast<PyObject*>(native_tensor_type))
+    values[1] = pytorch.tensor_type.ptr();
   if (is_native(values[0])) {
     values[0] =
         items_of(doors.stand_ins.ptr())[static_cast<int>(as_native(values[0])->value.dtype())];
@@ -198,6 +210,8 @@ nb::object leave_to_pytorch(nb::handle original, const Arguments& arguments) {
       std::string(nb::str(original.attr("__name__")).c_str()) + " ran in PyTorch");
 }
 
+constexpr std::string_view kOtherMode = "it enters a mode that only PyTorch implements";
+
 // After a change of PyTorch's modes, finegrad follows it, or stands back until it is undone.
 nb::object follow_modes(nb::handle original, const Arguments& arguments) {
   State* state = own_call();
@@ -213,10 +227,16 @@ nb::object follow_modes(nb::handle original, const Arguments& arguments) {
   }
   // A thread without a call may have nothing to do with the bodies that are running.
   if (state == nullptr) return result;
-  if (passive && !state->passive) hand_over_for("it enters a mode that only PyTorch implements");
+  if (passive && !state->passive) hand_over_for(kOtherMode);
   state->passive = passive;
   active = passive ? nullptr : state;
   return result;
+}
+
+// For a mode that would also apply to the tensors being handed over.
+nb::object enter_mode(nb::handle original, const Arguments& arguments) {
+  if (active != nullptr && active->open) hand_over_for(kOtherMode);
+  return follow_modes(original, arguments);
 }
 
 // Skips a step that PyTorch's C++ would refuse for native objects.
@@ -234,7 +254,8 @@ nb::object choose_compiler(nb::handle original, const Arguments& arguments) {
 // PyTorch loads its compiler only on first use.
 void find_compiler() {
   if (doors.has_compiler) return;
-  const nb::handle module = PyDict_GetItem(PyImport_GetModuleDict(), items_of(doors.compiler.ptr())[0]);
+  const nb::handle module =
+      PyDict_GetItem(PyImport_GetModuleDict(), items_of(doors.compiler.ptr())[0]);
   const nb::object name = doors.compiler[1];
   doors.has_compiler = module && nb::hasattr(module, name);
   if (doors.has_compiler) doors.entries.emplace_back(module, name, choose_compiler);
@@ -261,7 +282,8 @@ void swap_out() {
 nb::object load_module(nb::handle original, const Arguments& arguments) {
   const InPyTorch in_pytorch;
   PyThreadState* first = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-  if (doors.depth == 0 || PyThreadState_Next(first) != nullptr) return call_with(original, arguments);
+  if (doors.depth == 0 || PyThreadState_Next(first) != nullptr)
+    return call_with(original, arguments);
   swap_out();
   const nb::object module = nb::steal(guarded([&] { return call_with(original, arguments); }));
   {
@@ -293,8 +315,6 @@ void add_builtin(nb::handle function, vectorcallfunc replacement) {
   doors.pointers.push_back(pointer_swap(*place, replacement));
 }
 
-
-
 void add_constructor(nb::handle type, newfunc replacement) {
   doors.constructors[as_type(type)] = as_type(type)->tp_new;
   doors.pointers.push_back(pointer_swap(as_type(type)->tp_new, replacement));
@@ -302,7 +322,17 @@ void add_constructor(nb::handle type, newfunc replacement) {
 
 nb::object find(const char* name) { return nb::getattr(pytorch.module, name); }
 
+void add_base_apply() {
+  static PyMethodDef replacement = {
+      "apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(apply_in_base)),
+      METH_CLASS | METH_VARARGS | METH_KEYWORDS, nullptr};
+  auto* descriptor = reinterpret_cast<PyMethodDescrObject*>(find("base_apply").ptr());
+  doors.base_apply = own(PyDescr_NewClassMethod(PyDescr_TYPE(descriptor), descriptor->d_method));
+  doors.pointers.push_back(pointer_swap(descriptor->d_method, &replacement));
+}
+
 void load_pointer_swaps() {
+  add_base_apply();
   add_builtin(pytorch.is_grad_enabled, get_grad_mode);
   add_builtin(pytorch.set_grad_enabled, set_grad_mode);
   for (const EntryPoint& entry : entry_points()) {
@@ -315,8 +345,9 @@ void load_pointer_swaps() {
     doors.pointers.push_back(pointer_swap(slots.mp_subscript, get_subscript));
     doors.pointers.push_back(pointer_swap(slots.mp_ass_subscript, set_subscript));
   }
-  doors.pointers.push_back(pointer_swap(Py_TYPE(pytorch.tensor_type.ptr())->tp_call, call_tensor_type));
-add_constructor(find("Variable"), construct<construct_variable>);
+  doors.pointers.push_back(
+      pointer_swap(Py_TYPE(pytorch.tensor_type.ptr())->tp_call, call_tensor_type));
+  add_constructor(find("Variable"), construct<construct_variable>);
   for (const nb::handle type : doors.legacy_dtypes)
     add_constructor(type, construct<construct_legacy>);
 }
@@ -331,17 +362,18 @@ void load_doors() {
   doors.set_item = pytorch.tensor_type.attr("__setitem__");
   doors.legacy_dtypes = find("LEGACY_DTYPES");
   doors.stand_ins = find("STAND_INS");
-doors.compiler = find("COMPILER_CHOICE");
+  doors.compiler = find("COMPILER_CHOICE");
   load_module_calls();
   load_pointer_swaps();
   add_entries("ISINSTANCE", is_instance);
   add_entries("TORCH_FUNCTION_HANDLERS", handle_function);
   add_entries("MODULE_CALL", call_module);
   add_entries("FUNCTION_APPLY", apply_function);
-  add_entries("BOUND_FUNCTION_APPLY", apply_bound_function);
+
   add_entries("WRAPPER_CHECKS", unless_native);
   add_entries("MODULE_LOADER", load_module);
-add_entries("MODE_CHANGES", follow_modes);
+  add_entries("MODE_ENTRIES", enter_mode);
+  add_entries("MODE_CHANGES", follow_modes);
   add_entries("PYTORCH_ONLY", leave_to_pytorch);
 }
 

@@ -57,7 +57,13 @@ class PyTorchRoutine : public Routine {
       for (const Array& array : arrays) tensors.append(export_array(array));
       return tensors;
     };
-    operation_.object().attr("replay")(exported(outputs), exported(inputs));
+    try {
+      operation_.object().attr("replay")(exported(outputs), exported(inputs));
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      // This abandons the replay, and the body then meets the same error or value itself.
+      fail(nb::str(error.value()).c_str());
+    }
   }
 
  private:

@@ -231,23 +231,12 @@ std::vector<nb::object> attach(std::span<const Tensor> outputs,
   return results;
 }
 
-Siblings siblings_of(nb::handle real) {
-  Siblings siblings;
-  const nb::object found = pytorch.module.attr("graph_behind")(real);
-  if (found.is_none()) return siblings;
-  const std::vector<Tensor>& outputs = nb::cast<const Graph&>(found[0]).outputs();
-  const auto own_position = nb::cast<size_t>(found[1]);
-  if (!outputs[own_position].defined()) return siblings;
-  siblings.values.push_back(outputs[own_position]);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (i == own_position || !outputs[i].defined()) continue;
-    siblings.values.push_back(outputs[i]);
-    siblings.edges.append(pytorch.module.attr("sibling_edge")(real, i));
-  }
-  return siblings;
+const std::vector<Tensor>& outputs_of(nb::handle node) {
+  return nb::cast<const Graph&>(node.attr("graph")).outputs();
 }
 
 void bind_graph(nb::module_& module) {
+  const nb::class_<Past> past(module, "Past");
   nb::class_<Graph>(module, "Graph")
       .def("forward", &Graph::forward)
       .def("backward", &Graph::backward);

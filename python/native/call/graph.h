@@ -28,13 +28,13 @@ enum class Origin : uint8_t {
 std::vector<nb::object> attach(std::span<const Tensor> outputs,
                                const std::shared_ptr<Watches>& watches, Origin origin);
 
-// The tape's value of a torch tensor that `attach` gave, followed by the other outputs of its node,
-// and the node's edges for those. Empty for any other tensor.
-struct Siblings {
-  std::vector<Tensor> values;
-  nb::list edges;
+// What a torch tensor was on the tape, before a body handed it over.
+struct Past {
+  Tensor value;
 };
-Siblings siblings_of(nb::handle real);
+
+// The outputs of the part of a tape behind one of PyTorch's nodes; undefined once they are spent.
+const std::vector<Tensor>& outputs_of(nb::handle node);
 
 void bind_graph(nb::module_& module);
 

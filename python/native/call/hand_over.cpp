@@ -159,6 +159,10 @@ class Handover {
     }
     if (outputs.empty()) return;
     histories_ = attach(outputs, watches_, state_.origin);
+    if (body_continues_) {
+      if (!state_.pasts) state_.pasts = pytorch.module.attr("Pasts")();
+      for (const nb::object& output : histories_) state_.pasts.attr("add_node")(nodes_, output);
+    }
     for (size_t i = 0; i < places.size(); ++i) *places[i] = histories_[i];
     histories_.erase(histories_.begin(), histories_.begin() + std::ssize(places));
   }
@@ -210,6 +214,10 @@ class Handover {
       nb::object real =
           object == group.exact || is_whole ? group.real : view_of(group.real, offset, value);
       if (object->dict != nullptr) move_attributes(object, real);
+      if (nodes_.size() > 0 && value.requires_grad() &&
+          !(object == group.exact && value.root().node->is_leaf() && value.lineage() == 0)) {
+        state_.pasts.attr("add")(real, Past{value}, nodes_);
+      }
       object->real = real.release().ptr();
       retire(object);
     }
@@ -243,6 +251,7 @@ class Handover {
   std::unordered_map<Node*, std::shared_ptr<Source>> leaves_;
   std::vector<std::pair<nb::object, nb::object>> gradients_;  // of leaves
   std::vector<const Import*> overwritten_;
+  nb::list nodes_;                     // of PyTorch, weakly, if the body goes on
   std::vector<nb::object> histories_;  // for the imports that are owed one, in order
   std::shared_ptr<Watches> watches_ = std::make_shared<Watches>();
 };

@@ -63,7 +63,8 @@ bool has_hooks(nb::handle module, size_t first, size_t last) {
 
 void load_module_calls() {
   const nb::object module = pytorch.module.attr("Module");
-  known = {nb::getattr(pytorch.module, "GLOBAL_MODULE_HOOKS").release(), nb::getattr(module, "_call_impl").release(),
+  known = {nb::getattr(pytorch.module, "GLOBAL_MODULE_HOOKS").release(),
+           nb::getattr(module, "_call_impl").release(),
            nb::getattr(module, "__getattr__").release(), as_type(module)->tp_getattro};
 }
 

@@ -42,7 +42,9 @@ PyObject* guarded(const F& body) noexcept {
   }())
 
 inline PyObject* as_object(NativeTensor* object) { return &object->ob_base; }
-inline PyTypeObject* as_type(nb::handle type) { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
+inline PyTypeObject* as_type(nb::handle type) {
+  return reinterpret_cast<PyTypeObject*>(type.ptr());
+}
 inline nb::object wrapped(Tensor value) { return nb::steal(wrap(std::move(value))); }
 inline nb::object wrapped_or_none(Tensor value) {
   return value.defined() ? wrapped(std::move(value)) : nb::none();

@@ -55,6 +55,7 @@ struct Call::State {
   Imports imports;
   std::vector<nb::object> holders;     // where the body may have left native objects
   std::shared_ptr<Watches> inherited;  // of the graph that this call differentiates
+  nb::object pasts;  // a `finegrad._torch.Pasts`, once the body has handed something over
   nb::dict fallbacks;
   PyFrameObject* entry = nullptr;  // the frame that opened the doors
 

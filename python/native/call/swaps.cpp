@@ -74,25 +74,24 @@ void EntrySwap::swap_out() {
   if (PyDict_GetItem(entries(), name_.ptr()) == replacement_.ptr()) set(replaced_);
 }
 
-  void EntrySwap::adopt(PyObject* entry) {
-    replaced_ = nb::borrow(entry);
-    nb::object original =
-        nb::borrow(entry != nullptr ? entry : _PyType_Lookup(type(), name_.ptr()));
-    const PyTypeObject* kind = Py_TYPE(original.ptr());
-    const bool takes_class = kind == &PyClassMethod_Type || kind == &PyClassMethodDescr_Type;
-    if (kind == &PyClassMethod_Type || kind == &PyStaticMethod_Type) {
-      original = original.attr("__func__");
-    }
-    Py_SETREF(as_door(door_.ptr()).original, original.release().ptr());
-    replacement_ = takes_class ? own(PyClassMethod_New(door_.ptr())) : door_;
+void EntrySwap::adopt(PyObject* entry) {
+  replaced_ = nb::borrow(entry);
+  nb::object original = nb::borrow(entry != nullptr ? entry : _PyType_Lookup(type(), name_.ptr()));
+  const PyTypeObject* kind = Py_TYPE(original.ptr());
+  const bool takes_class = kind == &PyClassMethod_Type;
+  if (takes_class || kind == &PyStaticMethod_Type) {
+    original = original.attr("__func__");
   }
+  Py_SETREF(as_door(door_.ptr()).original, original.release().ptr());
+  replacement_ = takes_class ? own(PyClassMethod_New(door_.ptr())) : door_;
+}
 
-  // Going round `setattr` leaves the slots of every subclass alone; they look the name up anyway.
-  void EntrySwap::set(nb::handle value) {
-    const int failed = value ? PyDict_SetItem(entries(), name_.ptr(), value.ptr())
-                             : PyDict_DelItem(entries(), name_.ptr());
-    if (failed != 0) throw nb::python_error();
-    if (type() != nullptr) PyType_Modified(type());
-  }
+// Going round `setattr` leaves the slots of every subclass alone; they look the name up anyway.
+void EntrySwap::set(nb::handle value) {
+  const int failed = value ? PyDict_SetItem(entries(), name_.ptr(), value.ptr())
+                           : PyDict_DelItem(entries(), name_.ptr());
+  if (failed != 0) throw nb::python_error();
+  if (type() != nullptr) PyType_Modified(type());
+}
 
 }  // namespace finegrad::python

@@ -37,7 +37,7 @@ class EntrySwap {
   nb::object replacement_;
 };
 
-// A function pointer in one of CPython's structures.
+// A pointer in one of CPython's structures.
 struct PointerSwap {
   void** place;
   void* replacement;

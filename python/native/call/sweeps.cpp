@@ -82,64 +82,84 @@ bool involves_pytorch(PyObject* input) {
   return is_true(nb::getattr(real, FINEGRAD_NAME("_backward_hooks")));
 }
 
-nb::object deliver(const Tensors& gradients, std::span<PyObject* const> inputs,
+// Applies `allow_unused` and `materialize_grads`.
+nb::object deliver(const nb::list& gradients, std::span<PyObject* const> inputs,
                    const Arguments& arguments) {
-  const bool materialize = flag(arguments, 8, "materialize_grads", false);
-  nb::list results;
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    Tensor gradient = gradients[i];
-    if (!gradient.defined() && materialize) {
-      const Tensor& input = *tensor_of(inputs[i]);
-      gradient = full_like(input, 0, input.dtype());
-      gradient.set_requires_grad(flag(arguments, 4, "create_graph", false));
-    } else if (!gradient.defined() && !flag(arguments, 6, "allow_unused", false)) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!nb::object(gradients[i]).is_none()) continue;
+    if (flag(arguments, 8, "materialize_grads", false)) {
+      const nb::handle input = inputs[i];
+      const nb::object zeros = input.attr("new_zeros")(input.attr("shape"));
+      gradients[i] = zeros.attr("requires_grad_")(flag(arguments, 4, "create_graph", false));
+    } else if (!flag(arguments, 6, "allow_unused", false)) {
       fail("The differentiated Tensor at index ", i,
            " appears to not have been used in the graph. ",
            "Set allow_unused=True if this is the desired behavior.");
     }
-    results.append(wrapped_or_none(std::move(gradient)));
   }
-  return nb::tuple(results);
+  return nb::tuple(gradients);
 }
 
-// Once handed over, an input may be one output of a node that computes other outputs from it.
-// PyTorch sees no path there, so it is asked for the gradients of those, and the tape adds the
-// rest.
+// What reaches `past` from the gradients at `edges` of PyTorch's graph.
+Tensor hidden_gradient(const Past& past, nb::handle edges, std::span<PyObject* const> gradients) {
+  Tensors outputs;
+  Tensors seeds;
+  size_t next = 0;
+  for (const nb::handle edge : edges) {
+    PyObject* gradient = gradients[next++];
+    const Tensor& output =
+        outputs_of(nb::getattr(edge, "node"))[nb::cast<size_t>(edge.attr("output_nr"))];
+    if (gradient == Py_None || !output.defined()) continue;
+    outputs.push_back(output);
+    seeds.push_back(gradient_of(gradient));
+  }
+  if (outputs.empty()) return {};
+  return grad(outputs, {&past.value, 1}, seeds, {true, modes.grad_enabled})[0];
+}
+
+// Once handed over, an input lies inside nodes that compute other tensors from it, where PyTorch
+// sees no path. So it is asked for the gradients of those, and the tape adds the rest.
 nb::object grad_across_nodes(nb::handle function, const Arguments& arguments) {
   hand_over_for("autograd.grad reaches beyond the call", all_of(arguments));
-  std::vector<PyObject*> inputs = listed(arguments.values[1]);
-  std::vector<Siblings> siblings;
+  const nb::object pasts = nearest_call() == nullptr ? nb::object() : nearest_call()->pasts;
+  const std::vector<PyObject*> inputs = listed(arguments.values[1]);
+  std::vector<nb::object> found;  // for each input, None or its past and some edges
   nb::list asked;
   for (PyObject* input : inputs) asked.append(nb::handle(unwrapped(input)));
-  for (PyObject* input : inputs) {
+  for (size_t i = 0; i < inputs.size() && pasts; ++i) {
     const Quiet quiet;
-    asked.extend(siblings.emplace_back(siblings_of(unwrapped(input))).edges);
+    found.push_back(pasts.attr("find")(asked[i]));
+    if (!found[i].is_none()) asked.extend(nb::object(found[i][1]));
   }
-  if (asked.size() == inputs.size() || active == nullptr || arguments.count > 2 ||
-      flag(arguments, 7, "is_grads_batched", false) || !std::ranges::all_of(inputs, tensor_of)) {
-    return call_unwrapped(function, arguments);
-  }
+  if (asked.size() == inputs.size()) return call_unwrapped(function, arguments);
+
   const nb::dict options = keywords_of(arguments);
   options["allow_unused"] = options["retain_graph"] = true;
   options["materialize_grads"] = false;
-  const nb::object found =
+  const nb::object results =
       with_arguments(nb::make_tuple(nb::handle(arguments.values[0]), asked).ptr(), options.ptr(),
                      [&](const Arguments& wider) { return call_unwrapped(function, wider); });
-  Tensors all;
-  for (const nb::handle item : found)
-    all.push_back(item.is_none() ? Tensor() : gradient_of(item.ptr()));
+  // The body may be in a mode in which its own call takes no tensors.
+  Call call;
+  nearest_call()->origin = Origin::Shared;
   const bool create_graph = flag(arguments, 4, "create_graph", false);
-  Tensors gradients(all.begin(), all.begin() + std::ssize(inputs));
-  auto next = all.begin() + std::ssize(inputs);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Tensors& values = siblings[i].values;
-    if (values.size() < 2) continue;
-    Tensors seeds = {gradients[i]};
-    seeds.insert(seeds.end(), next, next + std::ssize(values) - 1);
-    next += std::ssize(values) - 1;
-    gradients[i] = grad(values, {values.data(), 1}, seeds, {true, create_graph})[0];
+  const GradMode recording(create_graph);
+  nb::list totals;
+  const std::span<PyObject* const> gradients = items_of(results.ptr());
+  for (size_t i = 0, next = inputs.size(); i < inputs.size(); ++i) {
+    nb::object total = nb::borrow(gradients[i]);
+    if (!found[i].is_none()) {
+      const nb::object edges = found[i][1];
+      const Tensor hidden =
+          hidden_gradient(nb::cast<const Past&>(found[i][0]), edges, gradients.subspan(next));
+      next += nb::len(edges);
+      if (hidden.defined())
+        total = wrapped(total.is_none() ? hidden : hidden + gradient_of(total.ptr()));
+    }
+    totals.append(total);
   }
-  return deliver(gradients, inputs, arguments);
+  const nb::object finished = call.finish(totals);
+  return deliver(nb::borrow<nb::list>(finished), inputs, arguments);
 }
 
 }  // namespace
@@ -153,15 +173,19 @@ nb::object autograd_backward(nb::handle /*function*/, const Arguments& arguments
 }
 
 nb::object autograd_grad(nb::handle function, const Arguments& arguments) {
-  if (arguments.count < 2) return {};
+  if (arguments.count != 2) return {};
+  if (flag(arguments, 7, "is_grads_batched", false))
+    return call_with(nb::getattr(pytorch.module, "grad_by_rows"), arguments);
   const std::optional<Start> start = start_of(arguments, 2, "grad_outputs");
   const std::optional<Tensors> inputs = differentiable(arguments.values[1]);
   const std::vector<PyObject*> objects = listed(arguments.values[1]);
-  if (!start || !inputs || flag(arguments, 7, "is_grads_batched", false) ||
-      std::ranges::any_of(objects, involves_pytorch)) {
+  if (!start || !inputs || std::ranges::any_of(objects, involves_pytorch)) {
     return grad_across_nodes(function, arguments);
   }
-  return deliver(grad(start->outputs, *inputs, start->seeds, start->options), objects, arguments);
+  nb::list gradients;
+  for (Tensor& gradient : grad(start->outputs, *inputs, start->seeds, start->options))
+    gradients.append(wrapped_or_none(std::move(gradient)));
+  return deliver(gradients, objects, arguments);
 }
 
 }  // namespace finegrad::python

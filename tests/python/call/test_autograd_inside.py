@@ -23,6 +23,28 @@ def across_half_precision(x):
     return slope_of(z.half().float() * y + z, y)
 
 
+def of_a_view_across_half_precision(x):
+    head = x[:2]
+    z = head.sin() * x[1:3]
+    return slope_of(z.half().float() * head + z, head) * slope_of(z, head)
+
+
+def under_autocast(x):
+    y = x * 2
+    z = y.sin()
+    with torch.autocast("cpu"):
+        return slope_of(z * y, y)
+
+
+def jacobian(**options):
+    def f(x):
+        return torch.autograd.functional.jacobian(
+            lambda v: (v.sin() * v[0]).half().float(), x, create_graph=True, **options
+        )
+
+    return same_gradients(f)
+
+
 def of_unused(x):
     other = torch.ones(2, requires_grad=True)
     assert attempt(slope_of, x * 2, other) is RuntimeError
@@ -33,6 +55,10 @@ def of_unused(x):
 test_grad_of_an_argument = same_gradients(lambda x: slope_of(x.sin() * x, x))
 test_grad_of_a_view = same_gradients(of_a_view)
 test_grad_across_a_part_that_pytorch_ran = same_gradients(across_half_precision)
+test_grad_of_a_view_across_such_a_part = same_gradients(of_a_view_across_half_precision)
+test_grad_in_a_mode_that_only_pytorch_has = same_gradients(under_autocast)
+test_a_jacobian_across_such_a_part = jacobian()
+test_a_vectorised_jacobian = jacobian(vectorize=True)
 test_grad_of_an_unused_tensor = same_gradients(of_unused)
 test_functional_jacobian = same_gradients(
     lambda x: torch.autograd.functional.jacobian(lambda v: v.sin() * v[0], x * 2, create_graph=True)

@@ -258,7 +258,9 @@ def test_a_module_loaded_by_a_body_sees_the_originals(tmp_path, monkeypatch):
     source = "import torch\nkept = isinstance, type(torch.zeros(1))\n"
     (tmp_path / "loaded_by_a_body.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    kept, check = eager(lambda: (__import__("loaded_by_a_body").kept, isinstance(leaf(), torch.Tensor)))()
+    kept, check = eager(
+        lambda: (__import__("loaded_by_a_body").kept, isinstance(leaf(), torch.Tensor))
+    )()
     assert kept[1] is torch.Tensor
     assert check
     assert kept[0] is isinstance or threading.active_count() > 1
@@ -269,7 +271,9 @@ def construct(x):
         pass
 
     torch.testing.assert_close(x * 2, x + x)
-    return torch.Tensor(x * 2) * Tagged(x * 3).as_subclass(torch.Tensor) + torch.Tensor([1, 2, 3, 4])
+    return torch.Tensor(x * 2) * Tagged(x * 3).as_subclass(torch.Tensor) + torch.Tensor(
+        [1, 2, 3, 4]
+    )
 
 
 test_the_tensor_class_as_a_constructor = same_gradients(construct)

@@ -15,7 +15,9 @@ from .scenario import ROUNDS, attempt, eager, grads, leaf, like_pytorch, same_gr
 test_one_output = same_gradients(lambda x, w: F.conv1d(x * 2, w).sin(), (2, 6), (3, 2, 3))
 test_several_outputs = same_gradients(lambda x: x.kthvalue(2).values * x.cummax(0)[1])
 test_a_repeated_operand = same_gradients(lambda x: torch.block_diag(x, x, x * 2), (2, 2))
-test_random_draws = same_gradients(lambda x: F.alpha_dropout(x, 0.5, True) * F.rrelu(x, training=True))
+test_random_draws = same_gradients(
+    lambda x: F.alpha_dropout(x, 0.5, True) * F.rrelu(x, training=True)
+)
 test_a_value_that_steers_python = same_gradients(lambda x: x * x.allclose(x.abs()), (2,))
 test_a_shape_that_values_decide = same_gradients(
     lambda x: x.sum() * torch.unique(x.detach().round())
@@ -152,3 +154,51 @@ def test_a_tensor_prints_its_values_and_whether_it_has_history(make):
     x = leaf()
     got, want = eager(lambda x: repr(make(x)))(x), repr(make(x))
     assert got.partition("<")[0] == want.partition("<")[0]
+
+
+class Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mask = (x > 0).byte()
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.mask.float()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.special.i0(x * 2),
+        lambda x: F.alpha_dropout(x, 0.5, True) * x,
+        lambda x: (x.sin().bfloat16() * 2).float() * x,
+        lambda x: (z := torch.fft.fft(x * 2)).real * z.imag + z.abs(),
+        lambda x: x * (x > 0).byte(),
+        lambda x: Masked.apply(x),
+    ],
+)
+def test_fallbacks_replay(function):
+    f = finegrad.jit(function)
+    for seed in range(ROUNDS + 2):
+        x = leaf()
+        torch.manual_seed(seed)
+        want = grads(function(x), x)
+        torch.manual_seed(seed)
+        torch.testing.assert_close(grads(f(x), x), want)
+    assert finegrad.explain(f).mode == "replay", finegrad.explain(f)
+    assert finegrad.explain(f).fallbacks
+
+
+@like_pytorch
+def test_results_of_other_dtypes_leave_with_their_history(jit):
+    @jit
+    def f(x):
+        y = x * 2
+        return y.half(), y.byte(), torch.view_as_complex(y), y
+
+    for _ in range(ROUNDS):
+        x = leaf(3, 2)
+        half, byte, view, y = f(x)
+        view.mul_(1j)
+        yield type(half), half, byte, grads(half * y, x)
