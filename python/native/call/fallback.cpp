@@ -145,7 +145,7 @@ Tensors record_operation(const nb::object& operation, std::span<const Tensor> in
   Tensors kept(inputs.begin(), inputs.end());
   for (Tensor& input : kept) {
     const Node* node = input.root().node.get();
-    if (input.storage().lent && !(node != nullptr && node->is_read_only())) input = clone(input);
+    if (node == nullptr || !node->is_read_only()) input = clone(input);
   }
   Tensors saved = kept;
   saved.insert(saved.end(), values.end() - nb::cast<int>(operation.attr("state_count")),

@@ -127,7 +127,7 @@ class Graph {
       };
       if (version == watch.version || !any_node(outputs, reads_it)) continue;
       fail("one of the variables needed for gradient computation has been modified by an inplace ",
-           "operation: a tensor of shape ", nb::str(watch.alias.attr("shape")).c_str(),
+           "operation: a tensor of shape ", nb::repr(nb::getattr(watch.alias, "shape")).c_str(),
            " that a finegrad.jit function used or returned is at version ", version,
            "; expected version ", watch.version, " instead. Change a clone of it.");
     }

@@ -114,13 +114,11 @@ def test_a_write_advances_the_version_unless_it_goes_through_data(jit):
             yield attempt(grads, z, x), y
 
 
-@like_pytorch
-def test_changing_a_saved_output_is_an_error(jit):
-    f = jit(lambda x: x.exp())
-    x = leaf()
-    y = f(x)
+def test_changing_a_saved_output_is_an_error():
+    y = eager(lambda x: x.exp())(leaf())
     y.add_(1)
-    yield attempt(grads, y, x)
+    with pytest.raises(RuntimeError, match=r"modified by an inplace.*\[4\].*expected version 0"):
+        y.sum().backward()
 
 
 @like_pytorch
