@@ -78,9 +78,8 @@ def main():
         elif verdict.rejection:
             tally["skipped"] += 1
         else:
-            tally[
-                "agreed, replayed" if verdict.replayed else f"agreed, eager: {verdict.reason}"
-            ] += 1
+            mode = "replayed" if verdict.replayed else "eager"
+            tally[f"agreed, {mode}" + (f": {verdict.reason}" if verdict.reason else "")] += 1
     for outcome, count in tally.most_common():
         print(f"{count:6} {outcome}")
     return 1 if tally["failed"] else 0

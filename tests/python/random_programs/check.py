@@ -39,8 +39,8 @@ class Verdict:
     """Why the program is no test: PyTorch raises, or its values blow up."""
     failure: Failure | None = None
     replayed: bool = False
-    reason: str = ""
-    """Why it never replayed."""
+    reason: str | None = None
+    """Why it never replayed; or, if it did, why its backward pass had no plan."""
 
 
 def largest(array):
@@ -102,9 +102,11 @@ def check_way(reference, way):
         results = run(reference.module, function, lambda: calls.append(finegrad.explain(function)))
     except Exception as error:
         return Verdict(failure=Failure(way, type(error).__name__, traceback.format_exc(limit=-2)))
-    replayed = any(call.mode == "replay" for call in calls)
-    reason = "" if replayed else str(calls[-1].reason)
-    return Verdict(failure=reference.compare(way, results), replayed=replayed, reason=reason)
+    if plain := [call for call in calls if not call.native]:
+        return Verdict(failure=Failure(way, "the plain function ran", str(plain[0])))
+    replays = [call for call in calls if call.mode == "replay"]
+    reason = replays[-1].backward_reason if replays else calls[-1].reason
+    return Verdict(failure=reference.compare(way, results), replayed=bool(replays), reason=reason)
 
 
 def check(source, ways=WAYS):

@@ -26,8 +26,9 @@ def test_a_random_program_agrees_with_pytorch(seed):
     assert verdict.failure is None, f"{verdict.failure}\n{remedy}"
 
 
-def test_most_random_programs_really_replay():
-    assert sum(verdict_on(seed).replayed for seed in SEEDS) >= 0.8 * len(SEEDS)
+def test_most_random_programs_replay_forward_and_backward():
+    verdicts = [verdict_on(seed) for seed in SEEDS]
+    assert sum(verdict.replayed and not verdict.reason for verdict in verdicts) >= 0.8 * len(SEEDS)
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
