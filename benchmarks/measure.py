@@ -41,8 +41,9 @@ class Measurement:
 def measure(name: str, way: str, scale: int) -> Measurement | None:
     """None if the workload cannot be run in that way."""
     context = multiprocessing.get_context("forkserver")
-    # PyTorch imports the second on its first backward pass with weights.
-    context.set_forkserver_preload([__name__, "torch.fx.experimental.symbolic_shapes"])
+    # PyTorch imports the second on its first backward pass with weights. finegrad is left to the
+    # child, as it uses no threads in a process that was forked after importing it.
+    context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes"])
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(measure_here, name, way, scale).result()
 

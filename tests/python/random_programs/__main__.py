@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import multiprocessing
 import signal
 import sys
@@ -18,14 +19,21 @@ from .shrink import shrink
 SECONDS_UNTIL_HUNG = 120
 
 
+@functools.cache
+def worker():
+    # finegrad is left to the child, as it uses no threads in a process forked after importing it.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    return ProcessPoolExecutor(1, context)
+
+
 def isolated(source, ways):
-    """Checks in a child process, so that a crash or a hang is a failure like any other."""
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(1, context, signal.alarm, (SECONDS_UNTIL_HUNG,)) as child:
-        try:
-            return child.submit(check, source, ways).result()
-        except BrokenProcessPool:
-            pass
+    """Checks in another process, so that a crash or a hang is a failure like any other."""
+    try:
+        worker().submit(signal.alarm, SECONDS_UNTIL_HUNG)
+        return worker().submit(check, source, ways).result()
+    except BrokenProcessPool:
+        worker.cache_clear()
     if len(ways) == 1:
         return Verdict(failure=Failure(ways[0], "crash or hang"))
     verdicts = (isolated(source, [way]) for way in ways)

@@ -14,7 +14,7 @@ from .run import load, run, with_saved_copies
 PASSES = ["regroup", "rename", "fuse", "batch", "lay_out"]
 EAGER, REPLAY = "eager", "replay"
 # The passes that each way of replaying turns off.
-PASSES_OFF = {REPLAY: [], **{f"no_{name}": [name] for name in PASSES}, "no_passes": PASSES}
+PASSES_OFF = {"no_passes": PASSES, **{f"no_{name}": [name] for name in PASSES}, REPLAY: []}
 WAYS = [EAGER, *PASSES_OFF]
 
 # An error may be this many roundings, relative to the largest element of its tensor or to 1.
