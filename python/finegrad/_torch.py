@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import os
 import sys
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -77,8 +78,6 @@ _function = _torch.autograd.function
 
 ISINSTANCE = [(builtins, "isinstance")]
 MODULE_LOADER = [(sys.modules["_frozen_importlib"], "_find_and_load")]
-MODULE_CALL = [(Module, "__call__")]
-FUNCTION_APPLY = [(Function, "apply")]
 WRAPPER_CHECKS = [(_torch._functorch.utils, "unwrap_dead_wrappers")]
 TORCH_FUNCTION_HANDLERS = [
     (owner, "handle_torch_function")
@@ -101,8 +100,6 @@ MODE_CHANGES = [
     (torch, "set_anomaly_enabled"),
 ]
 PYTORCH_ONLY = [
-    (Parameter, "__new__"),
-    (Tensor, "_make_subclass"),
     (_C.ScriptFunction, "__call__"),
     (_C.ScriptMethod, "__call__"),
     (sys.modules["torch.autograd.gradcheck"], "_gradcheck_helper"),
@@ -115,7 +112,12 @@ PYTORCH_ONLY = [
 
 COMPILER_CHOICE = ("torch._dynamo.eval_frame", "_callback_from_stance")
 
-TENSOR_METHODS = list(vars(_C.TensorBase).values())
+# These are swapped from within.
+module_call = Module._wrapped_call_impl
+new_parameter = Parameter.__new__
+function_apply = vars(Function)["apply"]
+TENSOR_METHODS = [*vars(_C.TensorBase).values(), Tensor._make_subclass]
+
 LEGACY_DTYPES = {
     kind: kind.dtype
     for kind in (
@@ -153,6 +155,11 @@ MEMBERS = {
     "autograd.backward": torch.autograd.backward,
     "autograd.grad": torch.autograd.grad,
 }
+
+
+def copy_function(function: types.FunctionType) -> types.FunctionType:
+    code, defaults, closure = function.__code__, function.__defaults__, function.__closure__
+    return types.FunctionType(code, function.__globals__, None, defaults, closure)
 
 
 class _Mode(TorchFunctionMode):

@@ -112,15 +112,19 @@ class PythonFunction : public Function {
       }
     }
     for (const Attribute& attribute : attributes_) take(attributes, attribute.name);
+    // Most contexts are now empty, and thousands of them would burden the garbage collector.
+    needs_ = nb::getattr(context_, FINEGRAD_NAME("needs_input_grad"));
+    if (PyDict_GET_SIZE(attributes.ptr()) == 1 && Py_REFCNT(context_.ptr()) == kOwnReferences)
+      context_.reset();
   }
 
   Tensors backward(const FunctionContext& context) override {
     open_call(*nearest_call());
     // A plan's function runs again, so its backward gets a context that it cannot spoil.
-    const nb::object ctx = is_traced_ ? known.context_type() : context_;
+    const nb::object ctx = is_traced_ || !context_ ? known.context_type() : context_;
     const nb::object attributes = own(PyObject_GenericGetDict(ctx.ptr(), nullptr));
-    if (is_traced_)
-      PyDict_Update(attributes.ptr(), own(PyObject_GenericGetDict(context_.ptr(), nullptr)).ptr());
+    attributes[FINEGRAD_NAME("needs_input_grad")] = needs_;
+    if (is_traced_ && context_) attributes.attr("update")(context_.attr("__dict__"));
     for (const Attribute& attribute : attributes_)
       attributes[attribute.name] = restore(attribute, context);
     std::vector<nb::object> held = {ctx};
@@ -220,8 +224,11 @@ class PythonFunction : public Function {
     return gradients;
   }
 
+  static constexpr Py_ssize_t kOwnReferences = 2;  // to the context: this one's and `apply`'s
+
   nb::object type_;
-  nb::object context_;
+  nb::object needs_;
+  nb::object context_;  // null if it holds nothing else
   bool is_traced_;
   std::vector<bool> is_tensor_input_;
   std::vector<std::optional<OutputSpec>> outputs_;

@@ -1,8 +1,9 @@
 // Every swap, and the `__torch_function__` handlers that catch what no swap does.
 //
 // A swap is for the whole process, so each door leads to its original on threads without an active
-// call. Where it can, a swap changes a function pointer inside PyTorch's own object: that keeps the
-// object's identity, and also catches aliases made earlier. The rest replace a dictionary's entry.
+// call. Where it can, a swap changes a pointer inside PyTorch's own object: that keeps the object's
+// identity and the interpreter's caches, and also catches aliases made earlier. The rest replace a
+// dictionary's entry.
 #include "native/call/doors.h"
 
 #include <deque>
@@ -95,7 +96,11 @@ PyObject* get_grad_mode(PyObject* self, PyObject* const* values, size_t count, P
 PyObject* set_grad_mode(PyObject* self, PyObject* const* values, size_t count, PyObject* keywords) {
   const Arguments arguments = vector_arguments(values, count, keywords);
   const Shut shut;
-  PyObject* result = call_original(self, doors.builtins[self], arguments);
+  const bool is_unchanged =
+      arguments.count == 1 &&
+      nb::steal(PyObject_CallNoArgs(pytorch.is_grad_enabled.ptr())).is(values[0]);
+  PyObject* result =
+      is_unchanged ? Py_NewRef(Py_None) : call_original(self, doors.builtins[self], arguments);
   if (result != nullptr && (shut.was_active() || own_call() == nullptr)) {
     modes.grad_enabled = values[0] == Py_True;
   }
@@ -322,6 +327,18 @@ void add_constructor(nb::handle type, newfunc replacement) {
 
 nb::object find(const char* name) { return nb::getattr(pytorch.module, name); }
 
+// For a function in Python that is called from C, as a special method is.
+template <Handler kHandler>
+void add_function(nb::handle function) {
+  static const nb::handle original = find("copy_function")(function).release();
+  const vectorcallfunc replacement = [](PyObject*, PyObject* const* values, size_t count,
+                                        PyObject* keywords) {
+    return guarded([&] { return kHandler(original, vector_arguments(values, count, keywords)); });
+  };
+  doors.pointers.push_back(
+      pointer_swap(reinterpret_cast<PyFunctionObject*>(function.ptr())->vectorcall, replacement));
+}
+
 void add_base_apply() {
   static PyMethodDef replacement = {
       "apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(apply_in_base)),
@@ -332,6 +349,9 @@ void add_base_apply() {
 }
 
 void load_pointer_swaps() {
+  add_function<call_module>(find("module_call"));
+  add_function<leave_to_pytorch>(find("new_parameter"));
+  doors.pointers.push_back(class_method_swap(find("function_apply"), apply_function));
   add_base_apply();
   add_builtin(pytorch.is_grad_enabled, get_grad_mode);
   add_builtin(pytorch.set_grad_enabled, set_grad_mode);
@@ -367,8 +387,6 @@ void load_doors() {
   load_pointer_swaps();
   add_entries("ISINSTANCE", is_instance);
   add_entries("TORCH_FUNCTION_HANDLERS", handle_function);
-  add_entries("MODULE_CALL", call_module);
-  add_entries("FUNCTION_APPLY", apply_function);
 
   add_entries("WRAPPER_CHECKS", unless_native);
   add_entries("MODULE_LOADER", load_module);
@@ -385,15 +403,6 @@ void open_doors() {
 void close_doors() {
   swap_out();
   doors.pop_mode();
-}
-
-PyObject* unswapped(PyObject* object) noexcept {
-  if (PyObject* original = behind_door(object)) return original;
-  if (!Py_IS_TYPE(object, &PyClassMethod_Type)) return object;
-  for (const EntrySwap& swap : doors.entries) {
-    if (PyObject* original = swap.original_of(object)) return original;
-  }
-  return object;
 }
 
 void add_bridge_members(PyTypeObject* type) {

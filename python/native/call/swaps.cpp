@@ -55,8 +55,18 @@ nb::object make_door(Handler handler) {
   return door;
 }
 
-PyObject* behind_door(PyObject* object) noexcept {
-  return Py_IS_TYPE(object, door_type) ? as_door(object).original : nullptr;
+PyObject* unswapped(PyObject* object) noexcept {
+  return Py_IS_TYPE(object, door_type) ? as_door(object).original : object;
+}
+
+PointerSwap class_method_swap(nb::handle method, Handler handler) {
+  const auto* member = reinterpret_cast<PyMemberDescrObject*>(
+      _PyType_Lookup(&PyClassMethod_Type, FINEGRAD_NAME("__func__").ptr()));
+  PyObject*& function = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(method.ptr()) +
+                                                      member->d_member->offset);
+  PyObject* door = make_door(handler).release().ptr();
+  Py_SETREF(as_door(door).original, Py_NewRef(function));
+  return pointer_swap(function, door);
 }
 
 EntrySwap::EntrySwap(nb::handle owner, nb::handle name, Handler handler)
@@ -66,24 +76,18 @@ EntrySwap::EntrySwap(nb::handle owner, nb::handle name, Handler handler)
 
 void EntrySwap::swap_in() {
   PyObject* entry = PyDict_GetItem(entries(), name_.ptr());
-  if (entry != replaced_.ptr() && entry != replacement_.ptr()) adopt(entry);
-  set(replacement_);
+  if (entry != replaced_.ptr() && entry != door_.ptr()) adopt(entry);
+  set(door_);
 }
 
 void EntrySwap::swap_out() {
-  if (PyDict_GetItem(entries(), name_.ptr()) == replacement_.ptr()) set(replaced_);
+  if (PyDict_GetItem(entries(), name_.ptr()) == door_.ptr()) set(replaced_);
 }
 
 void EntrySwap::adopt(PyObject* entry) {
   replaced_ = nb::borrow(entry);
-  nb::object original = nb::borrow(entry != nullptr ? entry : _PyType_Lookup(type(), name_.ptr()));
-  const PyTypeObject* kind = Py_TYPE(original.ptr());
-  const bool takes_class = kind == &PyClassMethod_Type;
-  if (takes_class || kind == &PyStaticMethod_Type) {
-    original = original.attr("__func__");
-  }
-  Py_SETREF(as_door(door_.ptr()).original, original.release().ptr());
-  replacement_ = takes_class ? own(PyClassMethod_New(door_.ptr())) : door_;
+  PyObject* original = entry != nullptr ? entry : _PyType_Lookup(type(), name_.ptr());
+  Py_SETREF(as_door(door_.ptr()).original, Py_NewRef(original));
 }
 
 // Going round `setattr` leaves the slots of every subclass alone; they look the name up anyway.

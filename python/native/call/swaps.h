@@ -1,4 +1,4 @@
-// The two ways of swapping something of PyTorch's for a while: an entry, or a function pointer.
+// The two ways of swapping something of PyTorch's for a while: an entry, or a pointer.
 #pragma once
 
 #include "native/call/python_api.h"
@@ -10,9 +10,6 @@ using Handler = nb::object (*)(nb::handle original, const Arguments& arguments);
 // A callable that runs `handler`, and binds to an instance as a Python function does.
 nb::object make_door(Handler handler);
 
-// What a door takes the place of. Null for any other object.
-PyObject* behind_door(PyObject* object) noexcept;
-
 // An entry of a module's or a class's dictionary.
 class EntrySwap {
  public:
@@ -22,10 +19,6 @@ class EntrySwap {
   // Whatever the body has put there meanwhile stays.
   void swap_out();
 
-  PyObject* original_of(PyObject* object) const {
-    return object == replacement_.ptr() ? replaced_.ptr() : nullptr;
-  }
-
  private:
   PyTypeObject* type() const { return PyType_Check(owner_.ptr()) ? as_type(owner_) : nullptr; }
   PyObject* entries() const { return type() ? type()->tp_dict : PyModule_GetDict(owner_.ptr()); }
@@ -34,7 +27,6 @@ class EntrySwap {
 
   nb::object owner_, name_, door_;
   nb::object replaced_;  // null if the class inherits the name
-  nb::object replacement_;
 };
 
 // A pointer in one of CPython's structures.
@@ -49,5 +41,8 @@ PointerSwap pointer_swap(F*& place, F* replacement) {
   return {reinterpret_cast<void**>(&place), reinterpret_cast<void*>(replacement),
           reinterpret_cast<void*>(place)};
 }
+
+// Puts a door in the place of the function inside a `classmethod`.
+PointerSwap class_method_swap(nb::handle method, Handler handler);
 
 }  // namespace finegrad::python
