@@ -11,7 +11,7 @@ BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libd
 LINT_PACKAGES := clang-format clang-tidy libomp-dev
 CXX_FILES = $(shell find src python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test fuzz bench-cpp lint format clean packages lint-tools configure
+.PHONY: build demo test fuzz opinfo bench-cpp lint format clean packages lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -26,6 +26,9 @@ test: configure .venv/dev.installed
 
 fuzz: build
 	$(BIN)/python -m tests.python.random_programs $(SEEDS)
+
+opinfo: build .venv/dev.installed
+	$(BIN)/python -m tests.python.ops.opinfo
 
 bench-cpp: configure
 	cmake --build $(BUILD) --target eager_benchmark

@@ -17,8 +17,11 @@ nb::object nested_list(const Array& array, int dim, const std::byte* at) {
 
 nb::object number_of(const Tensor& x) { return nb::steal(to_python(x.scalar())); }
 
-nb::object format(const Tensor& x, PyObject* spec) {
-  return x.rank() == 0 ? own(PyObject_Format(number_of(x).ptr(), spec)) : nb::object();
+// A subclass, such as Parameter, does not format as a number.
+nb::object format(PyObject* self, PyObject* spec) {
+  const Tensor* x = is_native(self) ? peek(self) : nullptr;
+  if (x == nullptr || x->rank() != 0) return {};
+  return own(PyObject_Format(number_of(*x).ptr(), spec));
 }
 
 nb::object iterate(const Tensor& x) {

@@ -157,6 +157,11 @@ void def_composed() {
   def(
       "positive .__pos__", "input", [](In x) { return x.dtype() == DType::Bool ? Tensor() : x; },
       Trait::MayReturnSelf);
+  const std::string_view closeness = "input, other, rtol=1e-5, atol=1e-8, ~equal_nan=False";
+  def("isclose", closeness, isclose);
+  def("allclose", closeness, [](In x, In y, double relative, double absolute) {
+    return static_cast<bool>(all(isclose(x, y, relative, absolute)));
+  });
   def("torch.where", "condition, input, other", choose);
   def(".where", "self, condition, other",
       [](In x, In condition, Operand y) { return choose(condition, {&x}, y); });

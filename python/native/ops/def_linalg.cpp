@@ -2,6 +2,7 @@
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/linalg.h"
 #include "finegrad/ops/products.h"
+#include "finegrad/ops/rearrange.h"
 #include "native/ops/table.h"
 
 namespace finegrad::python {
@@ -21,6 +22,12 @@ void def_added(std::string_view name, const std::string& factors) {
 Tensor legacy_cross(In a, In b, std::optional<int64_t> dim) {
   if (!dim && std::ranges::count(a.shape(), 3) != 1) return {};
   return cross(a, b, dim.value_or(std::ranges::find(a.shape(), 3) - a.shape().begin()));
+}
+
+Tensor solve_triangular(In a, In b, bool upper) {
+  // `solve` would take such a right side for vectors.
+  if (b.rank() < std::max(a.rank(), 2)) return {};
+  return solve(upper ? triu(a) : tril(a), b);
 }
 
 Tensor cholesky_factor(In a, bool upper) {
@@ -47,6 +54,8 @@ void def_linalg() {
   def("trace", "input", trace);
 
   def("linalg.solve", "A, B, *, ~left=True", solve);
+  def("linalg.solve_triangular", "input, B, *, upper, ~left=True, ~unitriangular=False",
+      solve_triangular);
   def("inverse", "input", inverse);
   def("linalg.inv", "A", inverse);
   def("det", "input", det);

@@ -113,6 +113,10 @@ void def_statistics() {
         return vector_norm(x, order, dims, keepdim);
       });
   def("dist", "input, other, p=2", [](In x, In y, double p) { return vector_norm(x - y, p); });
+  def("F.pairwise_distance", "x1, x2, p=2.0, eps=1e-6, keepdim=False",
+      [](In x, In y, double p, double eps, bool keepdim) {
+        return vector_norm(x - y + eps, p, {-1}, keepdim);
+      });
   def("logsumexp special.logsumexp", "input, dim, keepdim=False",
       [](In x, const Axes& dims, bool keepdim) {
         return dims.empty() ? Tensor() : logsumexp(x, dims, keepdim);
@@ -133,6 +137,8 @@ void def_scans() {
       Trait::NamedTuple);
   def("argsort", "input, dim=-1, descending=False, *, stable=False",
       [](In x, int64_t dim, bool descending, bool) { return argsort(x, dim, descending); });
+  def("cummax", "input, dim", cummax, Trait::NamedTuple);
+  def("cummin", "input, dim", cummin, Trait::NamedTuple);
   def("topk", "input, k, dim=-1, largest=True, ~sorted=True", topk, Trait::NamedTuple);
 }
 

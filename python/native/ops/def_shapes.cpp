@@ -37,8 +37,9 @@ template <auto kView, class... P>
 nb::object review(PyObject* self, P... rest) {
   if (!is_native(self) || as_native(self)->real != nullptr) return {};
   Tensor& value = as_native(self)->value;
-  // A leaf must keep the shape of its gradient.
-  if (value.requires_grad() && value.root().node->edge_count == 0) return {};
+  // A leaf must keep the shape of its gradient, and a view taken without gradients has no history.
+  if (value.requires_grad() && (value.root().node->edge_count == 0 || !modes.grad_enabled))
+    return {};
   value = kView(value, rest...);
   return nb::borrow(self);
 }
@@ -64,6 +65,10 @@ void def_views() {
   def("torch.broadcast_tensors", "*tensors", broadcast_tensors);
   def("flatten", "input, start_dim=0, end_dim=-1", flatten, Trait::MayReturnSelf);
   def("ravel", "input", [](In x) { return reshape(contiguous(x), {x.numel()}); });
+  def(
+      "torch.atleast_1d", "tensor", [](In x) { return with_rank(x, 1); }, Trait::MayReturnSelf);
+  def(
+      "torch.atleast_2d", "tensor", [](In x) { return with_rank(x, 2); }, Trait::MayReturnSelf);
   def("unflatten", "input, dim, sizes", unflatten);
   def("squeeze", "input", squeeze_all);
   def("squeeze", "input, dim", squeeze_one);

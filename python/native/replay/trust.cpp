@@ -6,6 +6,8 @@
 #include <cstring>
 #include <string>
 
+#include "native/ops/dispatch.h"
+
 namespace finegrad::python {
 namespace {
 
@@ -209,7 +211,8 @@ Verdict judge_c_function(PyObject* function) {
                     (module == "_functools" && name == "reduce") ||
                     (module.starts_with("numpy.") && lists(kPureNumpyFunctions, name)) ||
                     (module == "torch._C" && lists(kTorchQueries, name)) ||
-                    (is_torch_op && !lists(kUnseenTorchOps, name) && !name.starts_with('_'));
+                    (is_torch_op && !lists(kUnseenTorchOps, name) &&
+                     (!name.starts_with('_') || find_op(function) != nullptr));
   return pure ? Verdict::Pure : Verdict::Unlisted;
 }
 

@@ -48,10 +48,14 @@ void deallocate(PyObject* object) {
   ++spare_count;
 }
 
-// PyTorch hashes a tensor by its identity, so a stand-in finds the entries of its original.
+// PyTorch hashes a tensor by its identity, so a stand-in hashes as its original does. The hash is
+// kept, because an object may come to forward to a tensor while it is a key.
 Py_hash_t hash(PyObject* object) {
-  PyObject* real = as_native(object)->real;
-  return static_cast<Py_hash_t>(reinterpret_cast<uintptr_t>(real != nullptr ? real : object));
+  NativeTensor* self = as_native(object);
+  if (self->hash == 0) {
+    self->hash = reinterpret_cast<Py_hash_t>(self->real != nullptr ? self->real : object);
+  }
+  return self->hash;
 }
 
 PyObject* repr(PyObject* self) { return repr_member(self); }
@@ -65,6 +69,7 @@ PyObject* wrap(Tensor value) {
   self->real = self->dict = self->weak_references = nullptr;
   self->next = nullptr;
   self->link = nullptr;
+  self->hash = 0;
   enlist(self);
   return &self->ob_base;
 }

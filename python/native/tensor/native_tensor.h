@@ -17,6 +17,7 @@ struct NativeTensor {
   PyObject* weak_references;
   NativeTensor* next;  // in the list of live objects of the call that made it
   NativeTensor** link;
+  Py_hash_t hash;  // 0 until it is asked for
 };
 
 extern PyTypeObject* native_tensor_type;

@@ -1,5 +1,6 @@
 #include "finegrad/ops/ordering.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "finegrad/ops/compose.h"
@@ -7,76 +8,104 @@
 namespace finegrad {
 namespace {
 
-// Gives the first positions of each row's order, as many as the output has room for.
-class Order final : public Routine {
+// Picks positions in each row, as many as the output has room for.
+class Picker final : public Routine {
  public:
-  Order(bool descending, bool refuses_ties)
-      : descending_(descending), refuses_ties_(refuses_ties) {}
+  enum Kind : uint8_t { kSorted, kTop, kRunning };
 
-  std::string_view name() const override { return refuses_ties_ ? "topk" : "argsort"; }
+  Picker(Kind kind, bool descending) : kind_(kind), descending_(descending) {}
+
+  std::string_view name() const override {
+    return kind_ == kSorted ? "argsort" : kind_ == kTop ? "topk" : "running extreme";
+  }
 
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
-    const int64_t length = inputs[0].layout->sizes.back();
-    const int64_t kept = outputs[0].layout->sizes.back();
-    write_elements(outputs[0], is_floating(inputs[0].dtype)
-                                   ? order(read_elements<double>(inputs[0]), length, kept)
-                                   : order(read_elements<int64_t>(inputs[0]), length, kept));
+    if (is_floating(inputs[0].dtype)) return run_as<double>(outputs[0], inputs[0]);
+    run_as<int64_t>(outputs[0], inputs[0]);
   }
 
  private:
   template <class T>
-  std::vector<int64_t> order(const std::vector<T>& values, int64_t length, int64_t kept) const {
+  void run_as(const Array& output, const Array& input) const {
+    const std::vector<T> values = read_elements<T>(input);
+    const int64_t kept = output.layout->sizes.back();
+    std::vector<int64_t> positions(input.layout->sizes.back());
     std::vector<int64_t> result;
-    std::vector<int64_t> positions(length);
-    for (const T* row = values.data(); row != values.data() + values.size(); row += length) {
-      const auto before = [&](int64_t i, int64_t j) {
-        const T low = row[descending_ ? j : i];
-        const T high = row[descending_ ? i : j];
-        return low < high || (low == low && high != high);
-      };
+    for (size_t start = 0; start < values.size(); start += positions.size()) {
       std::iota(positions.begin(), positions.end(), 0);
-      std::stable_sort(positions.begin(), positions.end(), before);
-      for (int64_t i = 0; refuses_ties_ && i < std::min(kept, length - 1); ++i) {
-        if (!before(positions[i], positions[i + 1])) fail("topk: expected no ties, got one");
-      }
+      kind_ == kRunning ? follow(&values[start], positions)
+                        : order(&values[start], positions, kept);
       result.insert(result.end(), positions.begin(), positions.begin() + kept);
     }
-    return result;
+    write_elements(output, result);
   }
 
+  template <class T>
+  void order(const T* row, std::vector<int64_t>& positions, int64_t kept) const {
+    const auto before = [&](int64_t i, int64_t j) {
+      const T low = row[descending_ ? j : i];
+      const T high = row[descending_ ? i : j];
+      return low < high || (std::isnan(high) && !std::isnan(low));
+    };
+    std::stable_sort(positions.begin(), positions.end(), before);
+    for (int64_t i = 0; kind_ == kTop && i < kept && i + 1 < std::ssize(positions); ++i) {
+      if (!before(positions[i], positions[i + 1])) fail("topk: expected no ties, got one");
+    }
+  }
+
+  template <class T>
+  void follow(const T* row, std::vector<int64_t>& positions) const {
+    for (size_t i = 1; i < positions.size(); ++i) {
+      const T best = row[positions[i - 1]];
+      const bool takes_over = std::isnan(row[i]) || (descending_ ? row[i] >= best : row[i] <= best);
+      if (!takes_over) positions[i] = positions[i - 1];
+    }
+  }
+
+  Kind kind_;
   bool descending_;
-  bool refuses_ties_;
 };
 
-Tensor first_positions(const Tensor& x, int64_t count, int64_t dim, bool descending,
-                       bool refuse_ties) {
-  static const std::shared_ptr<const Routine> routines[2][2] = {
-      {std::make_shared<Order>(false, false), std::make_shared<Order>(false, true)},
-      {std::make_shared<Order>(true, false), std::make_shared<Order>(true, true)}};
+template <Picker::Kind kKind>
+Tensor positions_in(const Tensor& x, int64_t count, int64_t dim, bool descending) {
+  static const std::shared_ptr<const Routine> up = std::make_shared<Picker>(kKind, false);
+  static const std::shared_ptr<const Routine> down = std::make_shared<Picker>(kKind, true);
   const Tensor rows[] = {x.rank() == 0 ? unsqueeze(x, 0) : transpose(x, dim, -1)};
   OutputSpec spec[] = {{rows[0].shape(), DType::Int64}};
   spec[0].shape[rows[0].rank() - 1] = count;
-  const Tensor found = run_routine(routines[descending][refuse_ties], spec, rows)[0];
+  const Tensor found = run_routine(descending ? down : up, spec, rows)[0];
   return x.rank() == 0 ? squeeze(found) : contiguous(transpose(found, dim, -1));
+}
+
+std::pair<Tensor, Tensor> with_values(const Tensor& x, int64_t dim, const Tensor& positions) {
+  return {gather(x, dim, positions), positions};
 }
 
 }  // namespace
 
 Tensor argsort(const Tensor& x, int64_t dim, bool descending) {
-  return first_positions(x, extent("sort", x, dim), dim, descending, false);
+  return positions_in<Picker::kSorted>(x, extent("sort", x, dim), dim, descending);
 }
 
 std::pair<Tensor, Tensor> sort(const Tensor& x, int64_t dim, bool descending) {
-  const Tensor positions = argsort(x, dim, descending);
-  return {gather(x, dim, positions), positions};
+  return with_values(x, dim, argsort(x, dim, descending));
 }
 
 std::pair<Tensor, Tensor> topk(const Tensor& x, int64_t k, int64_t dim, bool largest) {
   expect(k >= 0 && k <= extent("topk", x, dim) && x.rank() > 0, "topk", "k within the dimension",
          k);
   expect(x.dtype() != DType::Bool, "topk", "numbers", "bool");
-  const Tensor positions = first_positions(x, k, dim, largest, true);
-  return {gather(x, dim, positions), positions};
+  return with_values(x, dim, positions_in<Picker::kTop>(x, k, dim, largest));
+}
+
+std::pair<Tensor, Tensor> cummax(const Tensor& x, int64_t dim) {
+  return with_values(x, dim,
+                     positions_in<Picker::kRunning>(x, extent("cummax", x, dim), dim, true));
+}
+
+std::pair<Tensor, Tensor> cummin(const Tensor& x, int64_t dim) {
+  return with_values(x, dim,
+                     positions_in<Picker::kRunning>(x, extent("cummin", x, dim), dim, false));
 }
 
 }  // namespace finegrad

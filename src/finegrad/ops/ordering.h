@@ -1,4 +1,4 @@
-// Sorting along a dimension. NaN counts as the largest value.
+// Ops that pick elements by their order along a dimension. In a sort, NaN is the largest value.
 #pragma once
 
 #include <utility>
@@ -14,5 +14,8 @@ Tensor argsort(const Tensor& x, int64_t dim = -1, bool descending = false);
 std::pair<Tensor, Tensor> sort(const Tensor& x, int64_t dim = -1, bool descending = false);
 // Throws if a tie decides the result, because PyTorch's choice there follows no rule.
 std::pair<Tensor, Tensor> topk(const Tensor& x, int64_t k, int64_t dim = -1, bool largest = true);
+// The extreme so far at each position: the latest of ties, and NaN from the first one on.
+std::pair<Tensor, Tensor> cummax(const Tensor& x, int64_t dim);
+std::pair<Tensor, Tensor> cummin(const Tensor& x, int64_t dim);
 
 }  // namespace finegrad

@@ -87,6 +87,16 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, const Tensor& value) {
   return contiguous(where(mask, to(value, x.dtype()), x));
 }
 
+Tensor isclose(const Tensor& x, const Tensor& y, double relative, double absolute) {
+  expect_floating("isclose", x);
+  expect_same_dtype("isclose", x, y);
+  expect(relative >= 0 && absolute >= 0, "isclose", "no negative tolerance", relative, " and ",
+         absolute);
+  const NoGrad no_grad;
+  const Tensor gap = abs(x - y);
+  return (x == y) | (isfinite(gap) & (gap <= absolute + abs(relative * y)));
+}
+
 Tensor nan_to_num(const Tensor& x, double nan, std::optional<double> high,
                   std::optional<double> low) {
   if (!is_floating(x.dtype())) return clone(x);

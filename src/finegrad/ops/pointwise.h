@@ -23,6 +23,9 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value);
 // `value` is 0-d.
 Tensor masked_fill(const Tensor& x, const Tensor& mask, const Tensor& value);
 
+// Of floating-point tensors.
+Tensor isclose(const Tensor& x, const Tensor& y, double relative = 1e-5, double absolute = 1e-8);
+
 // Infinities become the ends of the dtype's range, unless others are given.
 Tensor nan_to_num(const Tensor& x, double nan = 0, std::optional<double> high = {},
                   std::optional<double> low = {});
