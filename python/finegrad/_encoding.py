@@ -31,7 +31,7 @@ def can_hold(tensor: Tensor) -> bool:
 
 def encode(tensor: Tensor) -> Tensor:
     """The same values in a dtype of finegrad's, if there is one; a view for complex numbers."""
-    if not _is_strided(tensor):
+    if tensor.dtype in _NATIVE or not _is_strided(tensor):
         return tensor
     if tensor.is_complex():
         return torch.view_as_real(tensor)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+import functools
 import numbers
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from finegrad._encoding import can_hold, decode, encode
+from finegrad._torch import differentiate
 
 _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),
@@ -57,46 +60,41 @@ _WRITE_SEVERAL = ("_amp_", "_fused_", "fused_", "module_load", "rrelu_with_noise
 _SOMETIMES_RANDOM = ("rrelu", "poisson", "binomial")
 
 
-class _Hole(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Hole:
     position: int
 
 
 def _map(value: Any, leaf: Callable[[Any], Any]) -> Any:
     """A copy of nested containers, with `leaf` applied to everything else in them."""
     kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([_map(item, leaf) for item in value])
     if kind is dict:
-        return {key: _map(item, leaf) for key, item in value.items()}
+        return {key: _map(item, leaf) for key, item in value.items()} if value else {}
     if kind is slice:
         return slice(*_map((value.start, value.stop, value.step), leaf))
-    if kind is list or (issubclass(kind, tuple) and kind not in (torch.Size, _Hole)):
+    if issubclass(kind, tuple) and kind is not torch.Size:
         return getattr(kind, "_make", kind)([_map(item, leaf) for item in value])
     return leaf(value)
 
 
-def _leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    _map(value, found.append)
-    return found
-
-
-def _is_tensor(value: object) -> bool:
-    return hasattr(type(value), "__torch_function__")
-
-
-def _hollow(value: Any) -> tuple[Any, list[Any]]:
-    """`value` with holes for its tensors, and those tensors, each once."""
+def _hollow(value: Any) -> tuple[Any, list[Any], list[Any]]:
+    """`value` with holes for its tensors, those tensors, each once, and all else that it holds."""
     holes: dict[int, _Hole] = {}
     tensors: list[Any] = []
+    others: list[Any] = []
 
     def replace(item: Any) -> Any:
-        if not _is_tensor(item):
+        if not hasattr(item, "__torch_function__") or isinstance(item, type):
+            others.append(item)
             return item
         if id(item) not in holes:
             holes[id(item)] = _Hole(len(tensors))
             tensors.append(item)
         return holes[id(item)]
 
-    return _map(value, replace), tensors
+    return _map(value, replace), tensors, others
 
 
 def _fill(template: Any, tensors: Sequence[Any]) -> Any:
@@ -104,7 +102,9 @@ def _fill(template: Any, tensors: Sequence[Any]) -> Any:
 
 
 def _holes(template: Any) -> list[int]:
-    return sorted({item.position for item in _leaves(template) if type(item) is _Hole})
+    if template is None:
+        return []
+    return sorted({item.position for item in _hollow(template)[2] if type(item) is _Hole})
 
 
 def is_constant(value: object) -> bool:
@@ -146,11 +146,6 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
-def _name_of(function: Any) -> str:
-    name = getattr(function, "__name__", type(function).__name__)
-    return str(name).partition(".")[0]
-
-
 def _is_pytorchs(function: Any) -> bool:
     """Any other function may use tensors and state beyond its arguments."""
     module = getattr(function, "__module__", None) or "torch"
@@ -165,6 +160,29 @@ def _writes_elsewhere(function: Any, name: str) -> bool:
     schemas += getattr(function, "_schemas", {}).values()
     arguments = [argument for schema in schemas for argument in schema.arguments]
     return name.startswith(_WRITE_SEVERAL) or any(a.is_write and not a.is_out for a in arguments)
+
+
+class _Traits(NamedTuple):
+    name: str
+    is_query: bool
+    in_place: bool  # on its first argument
+    is_opaque: bool  # it must be given PyTorch's own tensors, and may change any
+
+
+def _traits(function: Any) -> _Traits:
+    kind = str(getattr(function, "__name__", type(function).__name__)).partition(".")[0]
+    is_property = kind in ("__get__", "__set__", "__delete__")
+    name = getattr(function.__self__, "__name__", kind) if is_property else kind
+    if not _is_pytorchs(function):
+        return _Traits(name, False, False, True)
+    return _pytorch_traits(function, kind, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _pytorch_traits(function: Any, kind: str, name: str) -> _Traits:
+    is_opaque = not _BY_IDENTITY.isdisjoint((kind, name)) or _writes_elsewhere(function, kind)
+    in_place = kind in _IN_PLACE or (kind.endswith("_") and not kind.endswith("__"))
+    return _Traits(name, kind in _QUERIES and not is_opaque, in_place, is_opaque)
 
 
 class _Recorded:
@@ -194,6 +212,7 @@ class _Run(NamedTuple):
     given: list[Tensor]  # the inputs, with copies of those that are written
     operands: list[Tensor]  # the same, decoded
     template: Any  # the result, with holes for its tensors
+    values: list[Any]  # what it holds besides
     results: list[Tensor]
     encodings: list[Tensor]
 
@@ -219,58 +238,50 @@ class Outcome(NamedTuple):
 class Operation(_Recorded):
     """One call of a PyTorch function. It writes only to copies, which lead its outputs."""
 
+    writes_unversioned = False
+
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.function = function
-        (self.args, self.kwargs), self._operands = _hollow((args, kwargs))
+        self.arguments, self._operands, constants = _hollow((args, kwargs))
         self.input_count = len(self._operands)
-        kind = _name_of(function)
-        is_property = kind in ("__get__", "__set__", "__delete__")
-        self.name = getattr(function.__self__, "__name__", kind) if is_property else kind
-        constants = [item for item in _leaves((self.args, self.kwargs)) if type(item) is not _Hole]
         self.generators = [torch.default_generator]
-        self.generators += [item for item in constants if isinstance(item, torch.Generator)]
-
-        by_identity = kind in _BY_IDENTITY or self.name in _BY_IDENTITY
-        self.is_query = kind in _QUERIES and not by_identity
-        self.written = self._targets(kind)
-        self.writes_unversioned = False
-        is_opaque = (
-            not _is_pytorchs(function)
-            or _writes_elsewhere(function, kind)
-            or any(kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad"))
-        )
-        self.may_change_operands = bool(self.written) or by_identity or is_opaque
-        self.needs_real_tensors = by_identity or is_opaque or not all(map(is_constant, constants))
+        self.generators += [item for item in constants if type(item) is torch.Generator]
+        self.name, self.is_query, in_place, is_opaque = _traits(function)
+        if kwargs:
+            in_place |= kwargs.get("inplace") is True
+            is_opaque |= any(kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad"))
+        args, kwargs = self.arguments
+        self.written = self.outs = _holes(kwargs.get("out"))
+        if in_place:
+            self.written = _holes([kwargs.get("out"), *[*args, *kwargs.values()][:1]])
+        self.may_change_operands = is_opaque or bool(self.written)
+        self.needs_real_tensors = is_opaque or not all(map(is_constant, constants))
 
     def take_operands(self) -> list[Any]:
         operands, self._operands = self._operands, []
         return operands
 
-    def _targets(self, kind: str) -> list[int]:
-        in_place = kind in _IN_PLACE or (kind.endswith("_") and not kind.endswith("__"))
-        targets = [self.kwargs.get("out")]
-        if in_place or self.kwargs.get("inplace") is True:
-            targets += [*self.args, *self.kwargs.values()][:1]
-        return _holes(targets)
-
     def _run(self, inputs: Sequence[Tensor]) -> _Run:
-        given = [t.clone() if i in self.written else t for i, t in enumerate(inputs)]
-        operands = [decode(t, dtype) for t, dtype in zip(given, self.dtypes, strict=True)]
-        result = self.function(*_fill(self.args, operands), **_fill(self.kwargs, operands))
-        template, results = _hollow(result)
-        return _Run(given, operands, template, results, [encode(t) for t in results])
+        given = list(inputs)
+        for i in self.written:
+            given[i] = given[i].clone()
+        operands = given.copy()
+        for i, dtype in self.encoded:
+            operands[i] = decode(given[i], dtype)
+        args, kwargs = _fill(self.arguments, operands)
+        template, results, values = _hollow(self.function(*args, **kwargs))
+        return _Run(given, operands, template, values, results, [encode(t) for t in results])
 
     def _outputs(self, run: _Run) -> list[Tensor]:
         return [run.given[i] for i in self.written] + [run.encodings[k] for k in self.fresh]
 
     def start(
-        self, inputs: Sequence[Tensor], dtypes: Sequence[torch.dtype], is_traced: bool
+        self, inputs: Sequence[Tensor], models: Sequence[Tensor | None], is_traced: bool
     ) -> Outcome | None:
         """Run it for the first time. None, with no effect, if it needs PyTorch's own tensors."""
-        self.dtypes = dtypes
+        self.encoded = [(i, model.dtype) for i, model in enumerate(models) if model is not None]
         # On a copy, PyTorch would not see an overlap that it refuses.
-        outs = _holes(self.kwargs.get("out"))
-        if any(_overlap(inputs[i], t) for i in outs for t in inputs if t is not inputs[i]):
+        if any(_overlap(inputs[i], t) for i in self.outs for t in inputs if t is not inputs[i]):
             return None
         if "batch_norm" in self.name or "instance_norm" in self.name:
             # These update their running statistics without advancing a version.
@@ -289,22 +300,27 @@ class Operation(_Recorded):
             return None
         self.fresh = [k for k, place in enumerate(places) if place.kind in ("output", "leaf")]
         outputs = [_dense(t) for t in self._outputs(run)]
-        is_random = any(word in self.name for word in _SOMETIMES_RANDOM) or not all(
-            torch.equal(generator.get_state(), state) for generator, state in states
-        )
-        if is_random and any(output.grad_fn for output in outputs):
+        has_history = any(output.grad_fn for output in outputs)
+        is_random = (is_traced or has_history) and self._drew(states)
+        if is_random and has_history:
             self.state_count = len(states)
             outputs += [state.view(torch.int64) for _, state in states]
 
         # A plan runs an op that gives Python a value, or that can only raise, as a check.
-        values = [item for item in _leaves(run.template) if type(item) is not _Hole]
+        values = run.values
         is_check = any(value is not None for value in values) or not (places or outputs)
         self.has_effects = is_random or (is_check and bool(inputs) and not self.is_query)
         self.is_recorded = bool(outputs) or self.has_effects
         self.is_counted = not self.is_query and (self.is_recorded or bool(places))
         self.can_replay = not is_traced or all(map(is_constant, values))
-        self.values = repr(_leaves(run.template)) if is_traced and self.can_replay else None
+        self.values = repr(values) if is_traced and self.can_replay else None
         return Outcome(outputs, places, run.template)
+
+    def _drew(self, states: Sequence[tuple[torch.Generator, Tensor]]) -> bool:
+        return any(word in self.name for word in _SOMETIMES_RANDOM) or not all(
+            generator.get_state().view(torch.int64).equal(state.view(torch.int64))
+            for generator, state in states
+        )
 
     def _locate(self, inputs: Sequence[Tensor], run: _Run, is_traced: bool) -> list[Place] | None:
         if not all(_is_plain_write(inputs[i], run.given[i], run.operands[i]) for i in self.written):
@@ -342,11 +358,13 @@ class Operation(_Recorded):
     def evaluate(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         states = [g.get_state().view(torch.int64) for g in self.generators[: self.state_count]]
         run = self._run(inputs)
-        if self.values is not None and repr(_leaves(run.template)) != self.values:
+        if self.values is not None and repr(run.values) != self.values:
             raise RuntimeError(f"{self.name} gave another value")
         return self._outputs(run) + states
 
     def recompute(self, inputs: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
+        if not states:
+            return self._outputs(self._run(inputs))
         generators = self.generators[: self.state_count]
         current = [(generator, generator.get_state()) for generator in generators]
         _restore(zip(generators, (s.clone().view(torch.uint8) for s in states), strict=True))
@@ -382,16 +400,11 @@ class Gradient(_Recorded):
             if not operands[i].requires_grad:
                 operands[i] = operands[i].detach().requires_grad_()
         with torch.enable_grad():
-            outputs = self.base.recompute(operands, inputs[count:first_seed])
-        seeds = zip((outputs[k] for k in self.seeded), inputs[first_seed:], strict=True)
-        starts = [(output, seed) for output, seed in seeds if output.requires_grad]
+            results = self.base.recompute(operands, inputs[count:first_seed])
+        pairs = zip((results[k] for k in self.seeded), inputs[first_seed:], strict=True)
+        starts = [(output, seed) for output, seed in pairs if output.requires_grad]
         if not starts:
             return {}
-        gradients = torch.autograd.grad(
-            [output for output, _ in starts],
-            [operands[i] for i in self.wanted],
-            [seed for _, seed in starts],
-            create_graph=create_graph,
-            allow_unused=True,
-        )
+        outputs, seeds = zip(*starts, strict=True)
+        gradients = differentiate(outputs, [operands[i] for i in self.wanted], seeds, create_graph)
         return {i: g for i, g in zip(self.wanted, gradients, strict=True) if g is not None}

@@ -31,6 +31,7 @@ __all__ = ["Module", "Parameter", "Tensor", "Variable", "decode"]
 _torch: Any = torch
 _C: Any = torch._C
 _Tensor: Any = Tensor
+_engine: Any = Variable._execution_engine
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -45,11 +46,18 @@ push_mode = _C._push_on_torch_function_stack
 pop_mode = _C._pop_torch_function_stack
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 # True in a backward pass that was given no inputs to stop at.
-runs_every_node = Variable._execution_engine.is_checkpoint_valid  # type: ignore[attr-defined]
+runs_every_node = _engine.is_checkpoint_valid
 
 
 def empty(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+
+
+def differentiate(
+    outputs: tuple[Tensor, ...], inputs: Sequence[Tensor], seeds: tuple[Tensor, ...], create: bool
+) -> Any:
+    """`torch.autograd.grad` with `allow_unused`, less its checks, which cost more than most ops."""
+    return _engine.run_backward(outputs, seeds, create, create, tuple(inputs), True, False)
 
 
 def plain_gradient(gradient: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class PyTorchRoutine : public Routine {
 
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
     const nb::gil_scoped_acquire gil;
-    const Shut shut;
+    const Quiet quiet;
     const auto exported = [](std::span<const Array> arrays) {
       nb::list tensors;
       for (const Array& array : arrays) tensors.append(export_array(array));
@@ -73,7 +73,6 @@ class PyTorchRoutine : public Routine {
 
 // Torch tensors on the inputs' memory, which require a gradient where the tape would record one.
 nb::list export_inputs(std::span<const Tensor> inputs) {
-  const Quiet quiet;
   nb::list tensors;
   for (const Tensor& input : inputs) {
     const nb::object tensor = export_tensor(input);
@@ -108,6 +107,7 @@ class PyTorchFunction : public Function {
     nb::object results;
     {
       const InPyTorch in_pytorch;
+      const Quiet quiet;
       gradient = operations.attr("Gradient")(operation_.object(), wanted, seeded);
       results = gradient.attr("start")(export_inputs(inputs));
     }
@@ -204,18 +204,17 @@ class Fallback {
 
   // Null, with nothing changed, if the op turns out to need PyTorch's own tensors.
   nb::object run_on_tape() {
-    nb::list dtypes;
+    nb::list models;
     for (PyObject* operand : operands()) {
-      const DType held = inputs_.emplace_back(*tape_value_of(operand)).dtype();
-      const Quiet quiet;
-      dtypes.append(encoding_of(operand) ? nb::getattr(unwrapped(operand), "dtype")
-                                         : nb::steal(to_python(held)));
+      inputs_.push_back(*tape_value_of(operand));
+      models.append(nb::handle(encoding_of(operand) != nullptr ? unwrapped(operand) : Py_None));
     }
     nb::object outcome;
     const bool is_traced = is_tracing();
     try {
       const InPyTorch in_pytorch;
-      outcome = operation_.attr("start")(export_inputs(inputs_), dtypes, is_traced);
+      const Quiet quiet;
+      outcome = operation_.attr("start")(export_inputs(inputs_), models, is_traced);
     } catch (const nb::python_error&) {
       refuse_replay(name_ + " raised an exception");
       throw;
