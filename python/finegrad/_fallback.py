@@ -56,6 +56,8 @@ _IN_PLACE = _names(
     __irshift__ __isub__ __itruediv__ __ixor__ __setitem__"""
 )
 _WRITE_SEVERAL = ("_amp_", "_fused_", "fused_", "module_load", "rrelu_with_noise")
+# These update their running statistics without advancing a version.
+_NORMS = _names("batch_norm instance_norm native_batch_norm")
 # Whether these draw random numbers depends on the values that they are given.
 _SOMETIMES_RANDOM = ("rrelu", "poisson", "binomial")
 
@@ -159,7 +161,18 @@ def _writes_elsewhere(function: Any, name: str) -> bool:
     schemas = [function._schema] if hasattr(function, "_schema") else []
     schemas += getattr(function, "_schemas", {}).values()
     arguments = [argument for schema in schemas for argument in schema.arguments]
-    return name.startswith(_WRITE_SEVERAL) or any(a.is_write and not a.is_out for a in arguments)
+    return (
+        ("batch_norm" in name and name not in _NORMS)
+        or name.startswith(_WRITE_SEVERAL)
+        or any(a.is_write and not a.is_out for a in arguments)
+    )
+
+
+def _updated_statistics(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    first = 1 if isinstance(function, types.FunctionType) else 3
+    statistics = [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
+    flags = [*args[5:6], kwargs.get("training"), kwargs.get("use_input_stats")]
+    return [] if any(flag is False for flag in flags) else _holes(statistics)
 
 
 class _Traits(NamedTuple):
@@ -254,6 +267,9 @@ class Operation(_Recorded):
         self.written = self.outs = _holes(kwargs.get("out"))
         if in_place:
             self.written = _holes([kwargs.get("out"), *[*args, *kwargs.values()][:1]])
+        if self.name in _NORMS:
+            self.written = sorted({*self.written, *_updated_statistics(function, args, kwargs)})
+            self.writes_unversioned = not self.outs
         self.may_change_operands = is_opaque or bool(self.written)
         self.needs_real_tensors = is_opaque or not all(map(is_constant, constants))
 
@@ -283,10 +299,6 @@ class Operation(_Recorded):
         # On a copy, PyTorch would not see an overlap that it refuses.
         if any(_overlap(inputs[i], t) for i in self.outs for t in inputs if t is not inputs[i]):
             return None
-        if "batch_norm" in self.name or "instance_norm" in self.name:
-            # These update their running statistics without advancing a version.
-            self.written = [i for i, t in enumerate(inputs) if t.dim() == 1 and not t.requires_grad]
-            self.writes_unversioned = True
         states = [] if self.is_query else [(g, g.get_state()) for g in self.generators]
         run = self._run(inputs)
         if any(not tensor.is_inference() and tensor._version for tensor in inputs):

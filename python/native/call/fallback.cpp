@@ -234,7 +234,8 @@ class Fallback {
 
   // PyTorch wrote to copies, which are the first outputs.
   void write_back() {
-    const bool is_unversioned = has("writes_unversioned");
+    // A plan's writes always advance the version.
+    const bool is_unversioned = has("writes_unversioned") && !is_tracing();
     size_t next = 0;
     for (const nb::handle position : operation_.attr("written")) {
       const Tensor& target = inputs_[nb::cast<size_t>(position)];

@@ -202,3 +202,14 @@ def test_results_of_other_dtypes_leave_with_their_history(jit):
         half, byte, view, y = f(x)
         view.mul_(1j)
         yield type(half), half, byte, grads(half * y, x)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_replays_with_its_statistics(training):
+    plain = nn.BatchNorm1d(3).train(training)
+    decorated = finegrad.jit(copy.deepcopy(plain))
+    for _ in range(ROUNDS):
+        x = leaf(4, 3)
+        torch.testing.assert_close(grads(decorated(x) * x, x), grads(plain(x) * x, x))
+        torch.testing.assert_close(decorated.state_dict(), plain.state_dict())
+    assert finegrad.explain(decorated).mode == "replay", finegrad.explain(decorated)
