@@ -21,7 +21,8 @@ bool add_leaf(PyObject* object, Leaves& leaves) {
     dtype = leaf.tensor->dtype();
     leaves.has_tensors = true;
   } else {
-    dtype = numpy_scalar_dtype(object).value_or(is_floating(dtype) ? modes.default_float : dtype);
+    dtype = numpy_dtype(nb::handle(object).type().ptr())
+                .value_or(is_floating(dtype) ? modes.default_float : dtype);
   }
   leaves.dtype = std::max(leaves.dtype, dtype);
   leaves.items.push_back(leaf);
@@ -67,6 +68,20 @@ Tensor tensor_from_data(PyObject* data, std::optional<DType> dtype) {
     checked("tensor", leaves.items[i].number, type).store(&bytes[i * size_of(type)], type);
   }
   return from_bytes(bytes.data(), shape, type);
+}
+
+Tensor tensor_from_array(PyObject* array) {
+  if (std::string_view(Py_TYPE(array)->tp_name) != "numpy.ndarray") return {};
+  const nb::object description = nb::getattr(array, "dtype");
+  if (!nb::getattr(description, "isnative").is(Py_True)) return {};
+  const std::optional<DType> dtype = numpy_dtype(nb::getattr(description, "type").ptr());
+  Dims shape;
+  if (!dtype || !nb::getattr(nb::getattr(array, "flags"), "c_contiguous").is(Py_True) ||
+      !parse(nb::getattr(array, "shape").ptr(), shape)) {
+    return {};
+  }
+  const nb::object bytes = nb::getattr(array, "tobytes")();
+  return from_bytes(PyBytes_AS_STRING(bytes.ptr()), shape, *dtype);
 }
 
 }  // namespace finegrad::python

@@ -76,6 +76,9 @@ Tensor linspace(double start, double end, int64_t count, MaybeDType dtype) {
 }
 
 Tensor copy_of_data(PyObject* data, MaybeDType dtype) {
+  if (const Tensor copy = tensor_from_array(data); copy.defined()) {
+    return to(copy, dtype.value_or(copy.dtype()));
+  }
   const Tensor* source = peek(data);
   if (source == nullptr) return tensor_from_data(data, dtype);
   const DType type = dtype.value_or(source->dtype());

@@ -57,6 +57,12 @@ bool parse_index(PyObject* key, Index& out) {
   if (PySlice_Check(key)) return parse_slice(key, out);
   if (is_list_or_tuple(key)) return parse_list(key, out);
   if (PyRange_Check(key)) return parse_list(own(PySequence_List(key)).ptr(), out);
+  if (Tensor array = tensor_from_array(key); array.defined()) {
+    // PyTorch does not take a 0-d array as it does a 0-d tensor.
+    const bool has_dimensions = array.rank() > 0;
+    out = std::move(array);
+    return has_dimensions;
+  }
   Operand operand;
   if (key == Py_None) {
     out = NewAxis{};

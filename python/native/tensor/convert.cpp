@@ -56,9 +56,7 @@ void load_conversions() {
   known.cpu = keep(torch.attr("device")("cpu"));
 }
 
-std::optional<DType> numpy_scalar_dtype(PyObject* object) {
-  return position_in(known.numpy_scalars, reinterpret_cast<PyObject*>(Py_TYPE(object)));
-}
+std::optional<DType> numpy_dtype(PyObject* type) { return position_in(known.numpy_scalars, type); }
 
 bool parse_rare_number(PyObject* object, Scalar& out) {
   if (PyBool_Check(object)) {
@@ -66,7 +64,7 @@ bool parse_rare_number(PyObject* object, Scalar& out) {
     return true;
   }
   // PyTorch takes NumPy's bool for a float in some places and refuses it in others.
-  const std::optional<DType> dtype = numpy_scalar_dtype(object);
+  const std::optional<DType> dtype = numpy_dtype(nb::handle(object).type().ptr());
   if (!dtype || *dtype == DType::Bool) return false;
   return parse(own(is_floating(*dtype) ? PyNumber_Float(object) : PyNumber_Long(object)).ptr(),
                out);

@@ -121,8 +121,8 @@ bool parse(PyObject* object, std::optional<V>& out) {
 // Whether it is the CPU, as a string or a torch.device, without an index.
 bool is_cpu_device(PyObject* object);
 
-// The dtype of a NumPy scalar, if it is one and finegrad has that dtype.
-std::optional<DType> numpy_scalar_dtype(PyObject* object);
+// The dtype for one of NumPy's scalar types, if it is one and finegrad has that dtype.
+std::optional<DType> numpy_dtype(PyObject* type);
 
 // Each returns a new reference, or throws.
 inline PyObject* to_python(Tensor value) { return wrap(std::move(value)); }

@@ -6,6 +6,7 @@
 #include <Python.h>
 #include <structmember.h>
 
+#include <array>
 #include <string_view>
 
 #include "native/ops/table.h"
@@ -106,6 +107,19 @@ bool is_mirrored(std::string_view name) {
   return !name.starts_with("__") || std::ranges::find(kSpecial, name) != std::end(kSpecial);
 }
 
+// The very same objects, in the same order.
+bool has_same_entries(PyObject* a, PyObject* b) {
+  if (PyDict_GET_SIZE(a) != PyDict_GET_SIZE(b)) return false;
+  std::array<Py_ssize_t, 2> at{};
+  std::array<PyObject*, 2> left{};
+  std::array<PyObject*, 2> right{};
+  while (PyDict_Next(a, &at[0], &left[0], &left[1]) != 0) {
+    PyDict_Next(b, &at[1], &right[0], &right[1]);
+    if (left != right) return false;
+  }
+  return true;
+}
+
 nb::dict mirrored_attributes() {
   nb::dict found;
   for (const nb::handle base : nb::getattr(torch_tensor_type(), "__mro__")) {
@@ -125,10 +139,10 @@ Member Member::named(const char* name) {
 }
 
 void mirror_tensor_members() {
-  // CPython clears a class's tag when the class changes, and gives it a new one at the next lookup.
-  const unsigned& tag = reinterpret_cast<PyTypeObject*>(torch_tensor_type().ptr())->tp_version_tag;
-  static unsigned mirrored_tag = 0;
-  if (tag != 0 && tag == mirrored_tag) return;
+  // Its base is written in C, and cannot be patched.
+  PyObject* entries = reinterpret_cast<PyTypeObject*>(torch_tensor_type().ptr())->tp_dict;
+  static nb::dict& seen = *new nb::dict;
+  if (has_same_entries(entries, seen.ptr())) return;
   static nb::dict& before = *new nb::dict;
   const nb::dict now = mirrored_attributes();
   const nb::handle native(reinterpret_cast<PyObject*>(native_tensor_type));
@@ -140,7 +154,7 @@ void mirror_tensor_members() {
     nb::setattr(native, name, counterpart(nb::borrow(original)));
   }
   before = now;
-  mirrored_tag = tag;
+  seen = nb::steal<nb::dict>(own(PyDict_Copy(entries)).release());
 }
 
 }  // namespace finegrad::python

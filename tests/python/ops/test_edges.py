@@ -98,7 +98,7 @@ def test_infinities_and_nan(name, dtype):
         "torch.det(a * 0)",
         "torch.zeros(2, dtype=torch.uint8)",
         "torch.zeros(2, device='meta').device",
-        "torch.tensor(np.ones(2))",
+        "torch.tensor(np.ones(2, np.uint8))",
         "torch.addmm(x * nan, y, a, beta=0)",
         "k.flatten().topk(3)",
         "cube[None].contiguous(memory_format=torch.channels_last).stride()",

@@ -1,4 +1,4 @@
-"""Every native op has PyTorch's value and gradient, eagerly and on replay, without PyTorch's help."""
+"""Every native op has PyTorch's value and gradient, eagerly and on replay, with no fallback."""
 
 import collections
 import contextlib

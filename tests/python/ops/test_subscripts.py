@@ -81,12 +81,23 @@ def test_values_broadcast_and_convert(source):
     check(source)
 
 
-@pytest.mark.parametrize("key", ["np.int64(1)", "0, np.int32(1) : np.int64(3)", "[np.int64(1)], 0"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "np.int64(1)",
+        "0, np.int32(1) : np.int64(3)",
+        "[np.int64(1)], 0",
+        "np.array([[1], [0]])",
+        ":, np.arange(3) > 0",
+    ],
+)
 def test_numpy_integers_are_native_indices(key):
     assert check_eagerly(f"cube[{key}]") == {}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("key", ["np.array([1, 0])", "[i, j]", "[slice(None), 1]", "mask.byte()"])
+@pytest.mark.parametrize(
+    "key", ["np.array([1, 0], np.int16)", "[i, j]", "[slice(None), 1]", "mask.byte()"]
+)
 def test_other_forms_are_left_to_pytorch(key):
     assert check_eagerly(f"x[{key}]") != {}

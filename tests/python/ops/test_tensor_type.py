@@ -52,7 +52,8 @@ def test_operators(source):
         "t = x * 1; t.note = 3; t.note, vars(t)",
         "t = x * 1; {t: 1, x: 2}[t], t in {t}, hash(t) == hash(t)",
         "t = torch.ones(3, requires_grad=True); t.is_leaf, torch.autograd.grad(t @ t, t)",
-        "n32 < 2**40, n32 == 2**32 + 1, n32 + 2**40, n / 0, mask * 2.5, n32 * i, x.detach() * 1e300",
+        "n32 < 2**40, n32 == 2**32 + 1, n32 + 2**40, n / 0, mask * 2.5, n32 * i, x * 1e300",
+        "torch.tensor(np.eye(2)), torch.tensor(np.arange(3), dtype=torch.float32)",
         "t = x * 1; method = t.sum; method(0), method.__name__",
     ],
 )
