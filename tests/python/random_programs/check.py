@@ -51,6 +51,7 @@ class Reference:
     """PyTorch's results, and how far from them rounding can move those of another engine."""
 
     def __init__(self, source):
+        self.source = source
         self.module = load(source)
         self.function = with_saved_copies(self.module.program)
         self.results = run(self.module, self.function)
@@ -63,9 +64,11 @@ class Reference:
 
     @functools.cached_property
     def disturbed(self):
-        """The results for inputs that are off by a few roundings."""
+        """The results for inputs that are off by a few roundings, and those in float64."""
         noise = 4 * self.rounding
-        return [run(self.module, self.function, noise=noise, noise_seed=i) for i in range(6)]
+        runs = [run(self.module, self.function, noise=noise, noise_seed=i) for i in range(6)]
+        wide = load(self.source.replace("float32", "float64"))
+        return [*runs, run(wide, with_saved_copies(wide.program))]
 
     def sensitivity(self, key):
         moved = [results[key] for results in self.disturbed if results[key] is not None]

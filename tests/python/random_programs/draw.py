@@ -23,7 +23,8 @@ class Draw:
 
     def reals(self, shape, dtype, grad=False, leaf=True, ties=False):
         """Uniform in [-1, 1]; with `ties`, multiples of 1/2."""
-        x = torch.empty(shape, dtype=dtype).uniform_(-1, 1, generator=self.generator)
+        x = torch.empty(shape, dtype=torch.float64).uniform_(-1, 1, generator=self.generator)
+        x = x.to(dtype)
         if ties:
             x = torch.round(2 * x) / 2
         elif self.noise:
