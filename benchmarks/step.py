@@ -30,8 +30,10 @@ def run_step(function: Callable[..., torch.Tensor], workload: Workload, seed: in
     output = function(*arguments)
     seconds = time.perf_counter() - started
 
-    # Unequal weights tell the output's elements apart in the gradients.
-    weights = torch.linspace(0.5, 1.5, output.numel(), dtype=output.dtype).view(output.shape)
+    # Random weights tell neighbouring elements apart. Smooth ones would make the gradient through
+    # a normalised row a difference of near-equal sums, which is mostly rounding even in PyTorch.
+    generator = torch.Generator().manual_seed(0)
+    weights = 0.5 + torch.rand(output.shape, dtype=output.dtype, generator=generator)
     started = time.perf_counter()
     gradients = torch.autograd.grad(output, leaves, weights, materialize_grads=True)
     seconds += time.perf_counter() - started

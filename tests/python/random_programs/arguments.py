@@ -51,7 +51,8 @@ def argument(scope, shape, dtype, writable=False, bounds=None):
         if scope.chance(0.12):
             options += ", ties=True"
         name = scope.add_argument("x", f"draw.reals({drawn}, {dtype}{options}){view}")
-    variable = Variable(name, shape, dtype, Memory(writable, exact=not writable), not view, bounds)
+    memory = Memory(writable, exact=not writable, expanded="expand" in view)
+    variable = Variable(name, shape, dtype, memory, not view, bounds)
     scope.variables.append(variable)
     if shape and shape[0] > 1 and scope.chance(0.04):
         add_alias(scope, variable)

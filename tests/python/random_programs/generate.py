@@ -33,6 +33,8 @@ def choose_outputs(scope):
     outputs = [v.name for v in [*chosen, results[-1]]]
     while scope.chance(0.25):
         variable = scope.pick([*chosen, results[-1], scope.pick(scope.variables)])
+        if variable.memory.expanded:
+            continue  # A known difference: if it requires grad, its views are those of a copy.
         shape = tuple(scope.random.randint(1, n) for n in variable.shape if scope.chance(0.7))
         part = views.spell(scope, views.locate(scope, variable, shape), lasting=True)
         outputs.append(scope.pick({part: 4, variable.name: 1, f"{variable.name}.detach()": 1}))

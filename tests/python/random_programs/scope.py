@@ -16,6 +16,7 @@ class Memory:
     writable: bool
     exact: bool = False
     """Holds only drawn values, so a tie or a comparison comes out the same in every engine."""
+    expanded: bool = False
 
 
 @dataclass(eq=False)
