@@ -5,10 +5,12 @@ from __future__ import annotations
 import builtins
 import os
 import sys
+import threading
 import types
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -67,7 +69,7 @@ def plain_gradient(gradient: Tensor) -> Tensor:
 def make_room(resize: Callable[..., Tensor]) -> Callable[..., None]:
     def prepare(real: Tensor, /, *args: Any, **kwargs: Any) -> None:
         wanted = resize(torch.empty(0, device="meta"), *args, **kwargs).numel()
-        storage = real.untyped_storage()
+        storage: Any = real.untyped_storage()
         if not storage.resizable() and (real.storage_offset() + wanted) * real.itemsize > len(
             storage
         ):
@@ -86,6 +88,7 @@ _function = _torch.autograd.function
 
 ISINSTANCE = [(builtins, "isinstance")]
 MODULE_LOADER = [(sys.modules["_frozen_importlib"], "_find_and_load")]
+THREAD_STARTS = [(threading.Thread, "start"), (ThreadPoolExecutor, "submit")]
 WRAPPER_CHECKS = [(_torch._functorch.utils, "unwrap_dead_wrappers")]
 TORCH_FUNCTION_HANDLERS = [
     (owner, "handle_torch_function")

@@ -21,8 +21,13 @@ std::vector<State*>& open_calls = *new std::vector<State*>;
 // Made by threads that a body set to work. Only a call that runs alone can tell that they are its.
 ObjectList& orphans = *new ObjectList;
 
+bool is_occupied(const State& state) {
+  return state.busy > Busy::own_count || is_handing_over(&state);
+}
+
 void close_call(State& state) {
   if (!state.open) return;
+  wait_while([&] { return is_occupied(state); });
   if (open_calls.size() == 1) state.live.take_all(orphans);
   std::erase(open_calls, &state);
   state.open = false;
@@ -33,9 +38,11 @@ void close_call(State& state) {
 }
 
 Import* find_or_add(State& state, PyObject* object) {
+  if (is_handing_over(&state)) return nullptr;
   PyObject* real = unwrapped(object);
   if (Import* known = state.imports.find(real)) return known;
   if (state.passive || !is_real(real)) return nullptr;
+  const Busy busy(state);
   Import* import = state.imports.add(real);
   if (import != nullptr) state.live.add(as_native(import->object.ptr()));
   return import;
@@ -90,6 +97,7 @@ void open_call(State& state) {
 
 void hand_over_for(std::string_view reason, std::span<PyObject* const> operands) {
   refuse_replay(reason);
+  wait_while([] { return nearest_call() != nullptr && is_occupied(*nearest_call()); });
   std::optional<Call> temporary;
   if (nearest_call() == nullptr) temporary.emplace();
   State& state = *nearest_call();

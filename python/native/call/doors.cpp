@@ -52,8 +52,25 @@ nb::object with_intercepted(const Arguments& arguments, const F& f) {
                         [&](const Arguments& inner) { return f(arguments.values[1], inner); });
 }
 
+// A thread without a call runs ops on torch tensors alone unseen, so a torch tensor that it may
+// use must have its writes' history already.
+void settle_writes() {
+  const State* state = nearest_call();
+  if (state != nullptr && state->imports.any_recorded())
+    hand_over_for("it writes to a tensor that another thread may use");
+}
+
 nb::object intercept_tensor(nb::handle /*original*/, const Arguments& arguments) {
-  return with_intercepted(arguments, route);
+  return with_intercepted(arguments, [](PyObject* function, const Arguments& inner) {
+    nb::object result = route(function, inner);
+    if (own_call() == nullptr && inner.count > 0 && is_real(inner.values[0])) settle_writes();
+    return result;
+  });
+}
+
+nb::object start_work(nb::handle original, const Arguments& arguments) {
+  if (active != nullptr) settle_writes();
+  return call_with(original, arguments);
 }
 
 nb::object intercept_mode(nb::handle /*original*/, const Arguments& arguments) {
@@ -196,6 +213,7 @@ PyObject* call_tensor_type(PyObject* type, PyObject* args, PyObject* kwargs) {
 // A native object answers for the torch tensor that it stands for, or for one of its dtype.
 nb::object is_instance(nb::handle original, const Arguments& arguments) {
   if (arguments.count != 2 || arguments.keywords != nullptr) return call_with(original, arguments);
+  if (is_native(arguments.values[0])) await_hand_over();
   PyObject* values[] = {unwrapped(arguments.values[0]), arguments.values[1]};
   if (values[1] == reinterpret_cast<PyObject*>(native_tensor_type))
     values[1] = pytorch.tensor_type.ptr();
@@ -390,6 +408,7 @@ void load_doors() {
 
   add_entries("WRAPPER_CHECKS", unless_native);
   add_entries("MODULE_LOADER", load_module);
+  add_entries("THREAD_STARTS", start_work);
   add_entries("MODE_ENTRIES", enter_mode);
   add_entries("MODE_CHANGES", follow_modes);
   add_entries("PYTORCH_ONLY", leave_to_pytorch);

@@ -158,6 +158,12 @@ Tensors record_operation(const nb::object& operation, std::span<const Tensor> in
   return values;
 }
 
+// Whether it is a native object that no torch tensor has replaced yet.
+bool is_live(PyObject* object) {
+  return is_native(object) &&
+         (as_native(object)->value.defined() || encoding_of(object) != nullptr);
+}
+
 void count(const std::string& name) {
   if (nearest_call() == nullptr) return;
   const nb::dict& counts = nearest_call()->fallbacks;
@@ -178,8 +184,10 @@ class Fallback {
   }
 
   nb::object run() {
-    const bool is_held = std::ranges::all_of(operands(), tape_value_of);
+    await_hand_over();
     if (active == nullptr && !any_live()) return call_unwrapped(function_, arguments_);
+    const bool is_held =
+        nearest_call() != nullptr && std::ranges::all_of(operands(), tape_value_of);
     if (!is_held && has("is_query")) return call_unwrapped(function_, arguments_);
     if (is_held && !has("needs_real_tensors")) {
       if (nb::object result = run_on_tape()) return result;
@@ -196,14 +204,11 @@ class Fallback {
  private:
   std::span<PyObject* const> operands() const { return items_of(operands_.ptr()); }
   bool has(const char* trait) const { return is_true(operation_.attr(trait)); }
-  bool any_live() const {
-    return std::ranges::any_of(operands(), [](PyObject* operand) {
-      return is_native(operand) && (as_native(operand)->value.defined() || encoding_of(operand));
-    });
-  }
+  bool any_live() const { return std::ranges::any_of(operands(), is_live); }
 
   // Null, with nothing changed, if the op turns out to need PyTorch's own tensors.
   nb::object run_on_tape() {
+    const Busy busy(*nearest_call());
     nb::list models;
     for (PyObject* operand : operands()) {
       inputs_.push_back(*tape_value_of(operand));
@@ -280,7 +285,13 @@ class Fallback {
 void load_fallback() { operations = nb::module_::import_("finegrad._fallback").release(); }
 
 nb::object fall_back(PyObject* function, const Arguments& arguments) {
+  await_hand_over();
   if (nb::object result = run_member(function, arguments)) return result;
+  const auto is_plain = [](PyObject* value) {
+    return is_native(value) ? !is_live(value) : !is_container(value) && !PySlice_Check(value);
+  };
+  if (active == nullptr && std::ranges::all_of(all_of(arguments), is_plain))
+    return call_unwrapped(function, arguments);
   return Fallback(function, arguments).run();
 }
 

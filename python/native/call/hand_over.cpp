@@ -12,15 +12,20 @@
 namespace finegrad::python {
 namespace {
 
+struct Member {
+  nb::object object;
+  Tensor value;
+};
+
 // The live objects on one root.
 struct Group {
-  std::vector<NativeTensor*> objects;
+  std::vector<Member> members;
   Tensor whole;                    // what `real` holds
-  NativeTensor* exact = nullptr;   // the object that is `whole` itself, if one is
+  const Member* exact = nullptr;   // the object that is `whole` itself, if one is
   const Import* import = nullptr;  // if `real` derives from an imported tensor
   nb::object real;
 
-  Root& root() const { return objects.front()->value.root(); }
+  Root& root() const { return members.front().value.root(); }
 };
 
 // The import that the root is, or whose memory it views without history.
@@ -45,13 +50,13 @@ Tensor flat_view(Root& root) {
 void choose_whole(Group& group, bool body_continues) {
   Tensor flat = flat_view(group.root());
   int fitness = 0;
-  for (NativeTensor* object : group.objects) {
-    const Tensor& value = object->value;
+  for (const Member& member : group.members) {
+    const Tensor& value = member.value;
     const bool covers = value.layout()->dense && value.numel() == flat.numel();
     const bool suffices = covers || value.numel() == 0 || !body_continues;
-    int found = covers ? 1 + int{value.lineage() == 0} : int{suffices && group.objects.size() == 1};
+    int found = covers ? 1 + int{value.lineage() == 0} : int{suffices && group.members.size() == 1};
     if (is_inner_leaf(value)) found = 3;
-    if (found > fitness) group.exact = object;
+    if (found > fitness) group.exact = &member;
     fitness = std::max(fitness, found);
   }
   group.whole = group.exact != nullptr ? group.exact->value : std::move(flat);
@@ -73,10 +78,33 @@ nb::object as_seen_by(const Root& root, const Import& import) {
 
 class Handover {
  public:
-  Handover(State& state, bool body_continues) : state_(state), body_continues_(body_continues) {}
+  Handover(State& state, bool body_continues) : state_(state), body_continues_(body_continues) {
+    state_.handing_over = std::this_thread::get_id();
+  }
+  Handover(const Handover&) = delete;
+  Handover& operator=(const Handover&) = delete;
+
+  // After an error, the objects that have no torch tensor yet get their values back.
+  ~Handover() {
+    for (Group& group : groups_) {
+      for (Member& member : group.members) {
+        NativeTensor* object = as_native(member.object.ptr());
+        if (object->real == nullptr) object->value = std::move(member.value);
+      }
+    }
+    state_.imports.clear();
+    state_.handing_over = {};
+  }
 
   void run() {
     collect();
+    const Quiet quiet;
+    // A leaf's gradient is one more object, and may be a leaf itself.
+    while (!inner_leaves_.empty()) {
+      const Tensor leaf = std::move(inner_leaves_.back());
+      inner_leaves_.pop_back();
+      adopt_leaf(leaf);
+    }
     check_imports();
     std::optional<TorchGradMode> recording;
     if (has_history_) recording.emplace(true);
@@ -87,27 +115,25 @@ class Handover {
     for (const auto& [leaf, gradient] : gradients_) {
       leaf.attr("grad") = nb::handle(unwrapped(gradient.ptr()));
     }
-    for (Import& import : state_.imports.all()) retire(as_native(import.object.ptr()));
     while (state_.encoded.first() != nullptr) decode(state_.encoded.first());
-    state_.imports.clear();
   }
 
  private:
+  // Takes every value before PyTorch first releases the GIL, so that no other thread uses one.
   void collect() {
     for (NativeTensor* object = state_.live.first(); object != nullptr; object = object->next) {
-      if (object->real == nullptr) held_.push_back(nb::borrow(as_object(object)));
+      if (object->real == nullptr) take(object);
     }
-    std::unordered_map<const Root*, size_t> positions;
-    // The gradient of a leaf is one more object, so the list grows meanwhile.
-    for (size_t i = 0; i < held_.size(); ++i) {
-      NativeTensor* object = as_native(held_[i].ptr());
-      const Tensor& value = object->value;
-      const size_t position = positions.try_emplace(&value.root(), groups_.size()).first->second;
-      if (position == groups_.size()) groups_.emplace_back();
-      groups_[position].objects.push_back(object);
-      has_history_ |= value.requires_grad();
-      if (is_inner_leaf(value)) adopt_leaf(value);
-    }
+    for (Import& import : state_.imports.all()) retire(as_native(import.object.ptr()));
+  }
+
+  void take(NativeTensor* object) {
+    Tensor value = std::exchange(object->value, {});
+    const size_t position = positions_.try_emplace(&value.root(), groups_.size()).first->second;
+    if (position == groups_.size()) groups_.emplace_back();
+    has_history_ |= value.requires_grad();
+    if (is_inner_leaf(value)) inner_leaves_.push_back(value);
+    groups_[position].members.push_back({nb::borrow(as_object(object)), std::move(value)});
   }
 
   // A leaf that the body made becomes a leaf of PyTorch's, and an input of the nodes to come.
@@ -117,7 +143,7 @@ class Handover {
     auto source = std::make_shared<Source>();
     source->real = export_tensor(value).attr("requires_grad_")();
     if (const Tensor& gradient = as_leaf(node)->grad; gradient.defined()) {
-      gradients_.emplace_back(source->real, held_.emplace_back(wrapped(gradient)));
+      take(as_native(gradients_.emplace_back(source->real, wrapped(gradient)).second.ptr()));
     }
     leaves_[node] = std::move(source);
   }
@@ -126,7 +152,6 @@ class Handover {
     for (Import& import : state_.imports.all()) {
       has_history_ |= import.recorded;
       if (import.is_copy() && import.value.storage().version != 0) {
-        state_.imports.clear();
         fail("in-place write: expected a tensor whose elements do not overlap, got an expanded ",
              "one that requires a gradient; clone it before the call");
       }
@@ -205,17 +230,18 @@ class Handover {
       if (root->kind == Root::Kind::NoGradView) grad_mode.emplace(false);
     }
     const int64_t offset = group.import != nullptr ? 0 : group.whole.offset();
-    for (NativeTensor* object : group.objects) {
-      const Tensor& value = object->value;
+    for (const Member& member : group.members) {
+      NativeTensor* object = as_native(member.object.ptr());
+      const Tensor& value = member.value;
       // A detached import is no view, so it can become a leaf or be resized.
       const bool is_whole = group.import != nullptr && !group.real.is(group.import->real) &&
                             value.layout() == group.import->memory.layout && value.offset() == 0 &&
-                            group.objects.size() == 1;
+                            group.members.size() == 1;
       nb::object real =
-          object == group.exact || is_whole ? group.real : view_of(group.real, offset, value);
+          &member == group.exact || is_whole ? group.real : view_of(group.real, offset, value);
       if (object->dict != nullptr) move_attributes(object, real);
       if (nodes_.size() > 0 && value.requires_grad() &&
-          !(object == group.exact && value.root().node->is_leaf() && value.lineage() == 0)) {
+          !(&member == group.exact && value.root().node->is_leaf() && value.lineage() == 0)) {
         state_.pasts.attr("add")(real, Past{value}, nodes_);
       }
       object->real = real.release().ptr();
@@ -246,8 +272,9 @@ class Handover {
   State& state_;
   bool body_continues_;
   bool has_history_ = false;
-  std::vector<nb::object> held_;
   std::vector<Group> groups_;
+  std::unordered_map<const Root*, size_t> positions_;  // in `groups_`
+  std::vector<Tensor> inner_leaves_;
   std::unordered_map<Node*, std::shared_ptr<Source>> leaves_;
   std::vector<std::pair<nb::object, nb::object>> gradients_;  // of leaves
   std::vector<const Import*> overwritten_;
@@ -260,13 +287,7 @@ class Handover {
 
 void hand_over(State& state, bool body_continues) {
   if (state.live.first() == nullptr && state.imports.all().empty()) return;
-  const Quiet quiet;
-  try {
-    Handover(state, body_continues).run();
-  } catch (...) {
-    state.imports.clear();
-    throw;
-  }
+  Handover(state, body_continues).run();
 }
 
 }  // namespace finegrad::python

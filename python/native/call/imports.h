@@ -75,6 +75,8 @@ class Imports {
   std::list<Import>& all() { return all_; }
   bool any_written() const { return any_written_; }
 
+  bool any_recorded() const { return any_written_ && std::ranges::any_of(all_, &Import::recorded); }
+
   void before_write(Import& target);
   void after_write(Import& target, const Root& root, bool recorded);
 

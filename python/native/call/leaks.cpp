@@ -12,7 +12,6 @@ constexpr size_t kNearby = 4000;
 
 bool stands_in(PyObject* object) { return object != nullptr && unwrapped(object) != object; }
 
-bool is_container(PyObject* object) { return is_list_or_tuple(object) || PyDict_Check(object); }
 bool is_collectable(PyObject* object) { return PyObject_IS_GC(object) != 0; }
 
 template <class F>
@@ -36,7 +35,7 @@ void replace_in_dict(nb::handle dict) {
   for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, &key, &value) != 0;) {
     in_keys |= stands_in(key);
   }
-  // A key's hash has changed with its retirement, so the entries go in anew, in their order.
+  // A torch tensor has a hash of its own, so with such a key all go in anew, in their order.
   const nb::object items = own(PyDict_Items(dict.ptr()));
   if (in_keys) dict.attr("clear")();
   for (PyObject* item : items_of(items.ptr())) {

@@ -50,6 +50,10 @@ inline nb::object wrapped_or_none(Tensor value) {
   return value.defined() ? wrapped(std::move(value)) : nb::none();
 }
 
+inline bool is_container(PyObject* object) {
+  return is_list_or_tuple(object) || PyDict_Check(object);
+}
+
 inline bool is_true(nb::handle object) {
   const int truth = PyObject_IsTrue(object.ptr());
   if (truth < 0) throw nb::python_error();

@@ -1,6 +1,8 @@
 // What a call keeps while it runs, and the scopes in which PyTorch runs instead of finegrad.
 #pragma once
 
+#include <thread>
+
 #include "finegrad/trace/tracing.h"
 #include "native/call/graph.h"
 #include "native/call/imports.h"
@@ -59,6 +61,11 @@ struct Call::State {
   nb::dict fallbacks;
   PyFrameObject* entry = nullptr;  // the frame that opened the doors
 
+  // PyTorch releases the GIL, so the threads of one body take turns: a hand-over starts once none
+  // is in the middle of an op, and ops wait for its end.
+  int busy = 0;
+  std::thread::id handing_over;
+
   bool open = false;     // PyTorch's entry points lead to finegrad
   bool passive = false;  // the body has entered a mode that only PyTorch implements
   Origin origin = Origin::Replay;
@@ -91,6 +98,46 @@ void hand_over_for(std::string_view reason, std::span<PyObject* const> operands 
 inline PyObject* unwrapped(PyObject* object) {
   return is_native(object) && as_native(object)->real != nullptr ? as_native(object)->real : object;
 }
+
+// Whether another thread is in `hand_over`, during which native objects have no value.
+inline bool is_handing_over(const State* state) {
+  return state != nullptr && state->handing_over != std::thread::id() &&
+         state->handing_over != std::this_thread::get_id();
+}
+
+// Lets other threads run for as long as `condition` holds.
+template <class F>
+void wait_while(const F& condition) {
+  while (condition()) {
+    const nb::gil_scoped_release released;
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+}
+
+inline void await_hand_over() {
+  wait_while([] { return is_handing_over(nearest_call()); });
+}
+
+// Keeps other threads from starting a hand-over until the end of a scope.
+class Busy {
+ public:
+  explicit Busy(State& state) : state_(state) {
+    ++state_.busy;
+    ++own_count;
+  }
+  Busy(const Busy&) = delete;
+  Busy& operator=(const Busy&) = delete;
+  ~Busy() {
+    --state_.busy;
+    --own_count;
+  }
+
+  // A finaliser or a signal handler may run in such a scope, and must not wait for its end.
+  static inline constinit thread_local int own_count = 0;
+
+ private:
+  State& state_;
+};
 
 // Sets a flag until the end of a scope.
 class Flag {

@@ -277,3 +277,44 @@ def construct(x):
 
 
 test_the_tensor_class_as_a_constructor = same_gradients(construct)
+
+
+@like_pytorch
+def test_threads_of_a_body_write_while_others_hand_over(jit):
+    w = leaf(3)
+
+    def f(x):
+        rows = [torch.zeros(3) for _ in x]
+
+        def work(i):
+            for _ in range(4):
+                rows[i] += torch.special.i0(x[i] * w * 0.1) * (x[i] > 0).byte()
+                assert isinstance(rows[i], torch.Tensor)
+
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(len(x))))
+        return torch.stack(rows)
+
+    f = jit(f)
+    for _ in range(ROUNDS):
+        x = leaf(24, 3)
+        yield grads(f(x), x)
+
+
+@like_pytorch
+def test_a_thread_of_a_body_uses_a_torch_tensor_that_was_written(jit):
+    def f(x):
+        def work(row):
+            own = torch.zeros(3)
+            own[1] = row[0]
+            own += row
+            return own.sin() * shared.exp()
+
+        shared.add_(x[0])
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            return torch.stack(list(pool.map(work, x)))
+
+    f = jit(f)
+    for _ in range(ROUNDS):
+        x, shared = leaf(4, 3), torch.zeros(3)
+        yield grads(f(x), x)
