@@ -32,7 +32,7 @@ def test_most_random_programs_replay_forward_and_backward():
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_a_shrunk_program_agrees_with_pytorch(path):
+def test_a_saved_program_agrees_with_pytorch(path):
     verdict = check(path.read_text())
     assert verdict.rejection == ""
     assert verdict.failure is None, str(verdict.failure)

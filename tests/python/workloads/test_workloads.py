@@ -1,8 +1,8 @@
 """Every benchmark program gives PyTorch's values and gradients, natively, and replays if it can."""
 
-import finegrad
 import pytest
 
+import finegrad
 from benchmarks.step import TOLERANCE, relative_error, run_step
 from benchmarks.workloads import NAMES, load
 
