@@ -110,7 +110,14 @@ void def_binary() {
   } else {
     const std::string other = kOp == Op::Pow ? ", exponent" : ", other";
     def(names.plain, "input" + other, [](In x, Operand y) { return combine(kOp, x, y); });
-    def(names.in_place, "self" + other, [](In x, Operand y) { combine_in_place(kOp, x, y); });
+    def(names.in_place, "self" + other, [](In x, Operand y) {
+      // PyTorch gives the operands of a comparison in place a gradient of zeros.
+      if (info(kOp).domain == Domain::Test && y.tensor != nullptr) {
+        expect(!y.tensor->requires_grad(), info(kOp).name, "an operand without gradient",
+               "one with");
+      }
+      combine_in_place(kOp, x, y);
+    });
     if (names.reflected.empty()) return;
     def(names.reflected, "self, other",
         [](In x, Operand y) { return combine_reflected(kOp, x, y); });

@@ -48,6 +48,10 @@ void def_constant(const std::string& name) {
       });
 }
 
+Tensor identity(int64_t rows, int64_t columns, MaybeDType dtype) {
+  return eye(rows, columns, dtype.value_or(modes.default_float));
+}
+
 Tensor range(Scalar start, Scalar end, Scalar step, MaybeDType dtype) {
   const DType widest = std::max({start.dtype(), end.dtype(), step.dtype()});
   const DType type = dtype.value_or(is_floating(widest) ? modes.default_float : DType::Int64);
@@ -109,10 +113,9 @@ void def_factories() {
   def("torch.scalar_tensor", with_options("s, *"), [](Scalar value, MaybeDType dtype) {
     return filled({}, value, dtype.value_or(modes.default_float));
   });
-  def("torch.eye", with_options("n, m=None, *"),
-      [](int64_t rows, std::optional<int64_t> columns, MaybeDType dtype) {
-        return eye(rows, columns.value_or(rows), dtype.value_or(modes.default_float));
-      });
+  def("torch.eye", with_options("n, m, *"), identity);
+  def("torch.eye", with_options("n, *"),
+      [](int64_t n, MaybeDType dtype) { return identity(n, n, dtype); });
   def("torch.arange", with_options("end, *"),
       [](Scalar end, MaybeDType dtype) { return range(0, end, 1, dtype); });
   def("torch.arange", with_options("start, end, step=1, *"), range);

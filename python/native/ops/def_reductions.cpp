@@ -31,6 +31,11 @@ Tensor whole(In x) {
   return kReduce(x, {}, false);
 }
 
+template <auto kFind>
+Tensor position_of(In x, std::optional<int64_t> dim, bool keepdim) {
+  return x.dtype() == DType::Bool ? Tensor() : kFind(x, dim, keepdim);
+}
+
 template <auto kScan>
 Tensor along(In x, int64_t dim, MaybeDType dtype) {
   return in_dtype(x, dtype, [&](In values) { return kScan(values, dim); });
@@ -96,8 +101,8 @@ void def_primitive() {
   def("all", "input, dim=None, keepdim=False", untyped<all>);
   def("_is_all_true", "input", [](In x) { return x.dtype() == DType::Bool ? all(x) : Tensor(); });
   def("count_nonzero", "input, dim=None", [](In x, const Axes& dims) { return sum(x != 0, dims); });
-  def("argmax", "input, dim=None, keepdim=False", argmax);
-  def("argmin", "input, dim=None, keepdim=False", argmin);
+  def("argmax", "input, dim=None, keepdim=False", position_of<argmax>);
+  def("argmin", "input, dim=None, keepdim=False", position_of<argmin>);
   def_extreme<amax, max_along, Op::Maximum>("max");
   def_extreme<amin, min_along, Op::Minimum>("min");
 }

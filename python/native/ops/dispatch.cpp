@@ -25,7 +25,7 @@ void write_back(const Tensor& target, const Tensor& result) {
   assign(target, result);
 }
 
-nb::object require_gradient(nb::object result) {
+nb::object require_gradient(nb::handle result) {
   if (!is_floating(as_native(result.ptr())->value.dtype())) {
     fail("only a floating-point tensor can require a gradient");
   }
@@ -36,7 +36,7 @@ nb::object require_gradient(nb::object result) {
 nb::object complete(const Row& row, PyObject* const* values, nb::object result) {
   const auto asked = [&](int place) { return place >= 0 && values[place] == Py_True; };
   if (row.trait == Trait::NamedTuple) return nb::handle(row.named_tuple)(result);
-  if (asked(row.requires_grad)) return require_gradient(std::move(result));
+  if (asked(row.requires_grad)) return require_gradient(result);
   const bool in_place = row.trait == Trait::InPlace || asked(row.inplace);
   if (!in_place && row.trait != Trait::MayReturnSelf) return result;
   const Tensor* first = peek(values[0]);

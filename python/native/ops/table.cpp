@@ -23,7 +23,7 @@ PyObject* positions = nullptr;
 std::vector<std::pair<std::vector<std::string>, std::string>> listing;
 
 nb::object owner_named(std::string_view prefix) {
-  const nb::module_ torch = nb::module_::import_("torch");
+  nb::object torch = nb::module_::import_("torch");
   if (prefix == "torch") return torch;
   if (prefix == "F") return nb::module_::import_("torch.nn.functional");
   return torch.attr(std::string(prefix).c_str());
