@@ -38,16 +38,15 @@ def _names(text: str) -> frozenset[str]:
 
 # These depend on shapes, strides and dtypes, never on values.
 _QUERIES = _names(
-    """__get__ __len__ __dlpack_device__ _parse_to dense_dim dim dim_order element_size
-    get_device is_coalesced is_complex is_conj is_contiguous is_distributed is_floating_point
-    is_neg is_pinned is_same_size is_signed ndimension nelement numel result_type size sparse_dim
-    stride"""
+    """__get__ __len__ __dlpack_device__ _parse_to dense_dim dim dim_order element_size get_device
+    is_coalesced is_complex is_conj is_contiguous is_distributed is_floating_point is_neg
+    is_same_size is_signed ndimension nelement numel result_type size sparse_dim stride"""
 )
 # These read or change which tensor an operand is, or its storage beyond its own elements.
 _BY_IDENTITY = _names(
-    """__deepcopy__ __delete__ __reduce_ex__ __set__ __setstate__ _backward_hooks _base _cdata
-    _grad _grad_fn _is_view _post_accumulate_grad_hooks _typed_storage _version as_strided
-    as_strided_ as_strided_copy as_strided_scatter as_subclass detach_ grad_dtype is_inference
+    """__deepcopy__ __delete__ __reduce_ex__ __set__ __setstate__ _backward_hooks _base _cdata _grad
+    _grad_fn _is_view _post_accumulate_grad_hooks _typed_storage _version as_strided as_strided_
+    as_strided_copy as_strided_scatter as_subclass detach_ grad_dtype is_inference is_pinned
     is_set_to is_shared output_nr register_post_accumulate_grad_hook set_ share_memory_ storage
     storage_offset untyped_storage"""
 )
