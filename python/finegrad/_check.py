@@ -15,7 +15,7 @@ import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import torch
@@ -137,11 +137,9 @@ def _in_fork(work: Callable[[], Observations]) -> Iterator[Callable[[float], Obs
 
 def _serve(work: Callable[[], Observations], sender: int) -> None:
     torch.set_num_threads(1)  # OpenMP's pool does not survive a fork.
-    silence = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(silence, 1)
-    os.dup2(silence, 2)
     try:
-        observations = work()
+        with open(os.devnull, "w") as silence, redirect_stdout(silence), redirect_stderr(silence):
+            observations = work()
     except Exception as error:
         observations = {"the call": f"raises {error!r}"}
     with os.fdopen(sender, "wb") as pipe:

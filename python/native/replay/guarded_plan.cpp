@@ -45,8 +45,18 @@ nb::object Invocation::run_in(Call& call) const {
   return call.run(function, {values.data(), count, nb::tuple(kwargs).ptr()});
 }
 
+nb::tuple Invocation::parameters() const {
+  const bool is_bound = PyMethod_Check(function.ptr());
+  PyObject* plain = is_bound ? PyMethod_GET_FUNCTION(function.ptr()) : function.ptr();
+  if (!PyFunction_Check(plain)) return {};
+  const nb::handle code = PyFunction_GET_CODE(plain);
+  return nb::steal<nb::tuple>(PyTuple_GetSlice(code.attr("co_varnames").ptr(), is_bound ? 1 : 0,
+                                               nb::cast<Py_ssize_t>(code.attr("co_argcount"))));
+}
+
 Survey Invocation::survey(const Census& census) const {
-  return walk(census, std::array{WalkRoot{function, "function"}, WalkRoot{args, "args"},
+  const nb::tuple names = parameters();
+  return walk(census, std::array{WalkRoot{function, "function"}, WalkRoot{args, "args", names},
                                  WalkRoot{kwargs, "kwargs"},
                                  WalkRoot{known().global_hooks, "global module hooks"}});
 }

@@ -23,6 +23,8 @@ struct Invocation {
   nb::object run_plain() const;
   // The result may hold native tensors until `call` finishes.
   nb::object run_in(Call& call) const;
+  // The names of the positional parameters, as far as they are known.
+  nb::tuple parameters() const;
   Survey survey(const Census& census) const;
 };
 

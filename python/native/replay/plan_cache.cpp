@@ -52,7 +52,10 @@ PlanCache::Entries PlanCache::plans_of(const Habit& habit) const {
   return plans;
 }
 
-bool PlanCache::is_due(Habit& habit) { return habit.backoff.is_due() && backoff_.is_due(); }
+bool PlanCache::is_due(Habit& habit) {
+  wait_after_eviction_ = std::max(wait_after_eviction_ - 1, 0);
+  return habit.backoff.is_due() && backoff_.is_due() && wait_after_eviction_ == 0;
+}
 
 void PlanCache::count_attempt(Habit& habit) {
   habit.backoff.fail();
@@ -71,7 +74,7 @@ void PlanCache::add(const std::shared_ptr<Habit>& habit, std::shared_ptr<const G
     evicted = siblings.back();
   } else if (entries_.size() >= kCapacity) {
     evicted = entries_.back();
-    backoff_.fail();
+    wait_after_eviction_ = kLongestWait;
   }
   std::erase(entries_, evicted);
   const int unpaid_hits = ++habit->recordings <= kCheapRecordings ? 1 : kHitsPerRecording;

@@ -75,8 +75,9 @@ class PlanCache {
 
   std::unordered_map<uint64_t, std::shared_ptr<Habit>> habits_;
   Entries entries_;
-  // Limits a function with more recurring shapes than there is room for.
+  // These limit a function with many shapes: one that cannot replay, and one that fills the cache.
   Backoff backoff_ = {kCapacity, kLongestWait};
+  int wait_after_eviction_ = 0;
 };
 
 }  // namespace finegrad::python

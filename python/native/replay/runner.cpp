@@ -9,6 +9,8 @@ namespace {
 constexpr int kFreeUnsettledAttempts = 3;
 // With `replay=True`, this many recordings in a row that are never replayed raise.
 constexpr int kMostFailures = 4;
+// A line that takes fewer is not worth reporting.
+constexpr int64_t kManySteps = 8;
 
 Reason with_note(const Reason& reason, const char* note) {
   return because(reason->cause + note, reason->remedy);
@@ -162,6 +164,7 @@ nb::dict Runner::report() const {
   }
   nb::list unbatched;
   for (const PlanSummary::Site& site : forward.unbatched) {
+    if (site.steps < kManySteps) continue;
     unbatched.append(nb::make_tuple(describe_site(site.site).c_str(), site.ops, site.steps));
   }
   fields["unbatched"] = unbatched;

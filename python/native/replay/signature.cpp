@@ -54,10 +54,13 @@ Reason Signature::difference(const Signature& earlier, const Invocation& invocat
   }
   const size_t index = ours - arguments_.begin();
   const size_t positional = nb::len(invocation.args);
-  const std::string name =
-      index < positional
-          ? "args[" + std::to_string(index) + ']'
-          : std::string(text_of(nb::list(invocation.kwargs)[index - positional].ptr()));
+  const nb::tuple parameters = invocation.parameters();
+  std::string name = "args[" + std::to_string(index) + ']';
+  if (index >= positional) {
+    name = text_of(nb::list(invocation.kwargs)[index - positional].ptr());
+  } else if (index < parameters.size()) {
+    name = text_of(parameters[index].ptr());
+  }
   return because("`" + name + "` has a shape, dtype or value that has not been seen before",
                  "Pass numbers that keep changing as tensors, and pad to a few recurring shapes.");
 }

@@ -189,31 +189,36 @@ std::optional<Destination> StateGuard::destination(Position position) const {
   return std::nullopt;
 }
 
+// The name or key under which a probe read a reference; null if it has only a number.
+PyObject* StateGuard::label(Position position) const {
+  const Probe& probe = probes_[position.probe];
+  if (probe.read == Read::Entries) return slots_[probe.first + (position.offset & ~1)].expected;
+  if (probe.read != Read::Items || probe.name == nullptr) return probe.name;
+  return position.offset < Py_SIZE(probe.name) ? PyTuple_GET_ITEM(probe.name, position.offset)
+                                               : nullptr;
+}
+
+// The path starts at the last variable on the way. The place is the last one in the project's code.
 std::string StateGuard::describe(Position position) const {
   std::string path;
   std::string place;
-  bool is_whole = false;  // the path starts at a variable, so what holds that is left out
+  bool is_whole = false;
   for (; position.probe >= 0; position = probes_[position.probe].from) {
     const Probe& probe = probes_[position.probe];
     if (probe.style == Style::Hidden) continue;
-    PyObject* name = probe.read == Read::Entries
-                         ? slots_[probe.first + (position.offset & ~1)].expected
-                         : probe.name;
+    PyObject* name = label(position);
     const std::string text(text_of(name));
-    const bool is_first_place = place.empty() && probe.style != Style::Subscript;
-    if (is_first_place) place = vocabulary_->where(text);
-    if (probe.style == Style::Variable && is_first_place && !place.empty() && is_whole) {
-      path = text + "` through `" + path;
-    }
-    if (is_whole) continue;
-    if (probe.style == Style::Subscript) {
+    const bool is_variable =
+        probe.style == Style::Variable || (probe.read == Read::Items && name != nullptr);
+    if (probe.style == Style::Subscript && !is_variable) {
       const bool has_key = name != nullptr && is_value(name);
-      path =
-          '[' + (has_key ? nb::repr(name).c_str() : std::to_string(position.offset)) + ']' + path;
-    } else {
-      is_whole = probe.style == Style::Variable;
-      path = (is_whole ? text : '.' + text) + path;
+      const std::string key = has_key ? nb::repr(name).c_str() : std::to_string(position.offset);
+      if (!is_whole) path = '[' + key + ']' + path;
+      continue;
     }
+    if (place.empty()) place = vocabulary_->where(text);
+    if (!is_whole) path = (is_variable ? text : '.' + text) + path;
+    is_whole = is_whole || is_variable;
   }
   return '`' + (is_whole ? path : root_names_[position.offset] + path) + '`' + place;
 }

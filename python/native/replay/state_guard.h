@@ -55,7 +55,7 @@ struct Probe {
   Style style = Style::Hidden;
   Holder holder = {};
   PyObject* key = nullptr;
-  PyObject* name = nullptr;  // for messages, if it reads one reference
+  PyObject* name = nullptr;  // for messages; a tuple of names if it reads items
   Position from = {};        // where the holder was found
   uint32_t first = 0;        // its slots
   uint32_t count = 0;
@@ -105,6 +105,7 @@ class StateGuard {
     Position origin;
   };
 
+  PyObject* label(Position position) const;
   bool accepts(const Slot& slot, PyObject* found, Bindings& bindings) const;
   bool is_unchanged(const Slot& slot, PyObject* found, const Bindings& bindings) const;
   std::optional<Position> find_alias(const Bindings& bindings) const;

@@ -76,7 +76,7 @@ constexpr std::string_view kDynamicAttributes =
 constexpr std::string_view kUnlistedAttributes =
     "__builtins__ __closure__ __code__ __defaults__ __globals__ __kwdefaults__ __self__ "
     "__subclasses__ __traceback__ ag_frame cr_frame gi_frame "
-    "const_data_ptr data_ptr is_inference is_pinned tofile";
+    "const_data_ptr data_ptr tofile";
 constexpr std::string_view kUnlistedInLibraries =
     "_InferenceMode _set_multithreading_enabled _set_view_replay_enabled warn";
 

@@ -90,7 +90,7 @@ std::optional<Survey> Walker::run(std::span<const WalkRoot> roots) && {
   for (const nb::object& literal : names_.literals) add_strings(literal.ptr());
   for (const WalkRoot& root : roots) {
     const Holder holder = builder_.add_root(root.object, root.name);
-    enqueue({root.object.ptr(), holder, {-1, holder.binding}});
+    enqueue({root.object.ptr(), holder, {-1, holder.binding}, Way::Whole, root.item_names.ptr()});
   }
   for (; !queue_.empty() && !survey_.refusal; queue_.pop_front()) {
     open(queue_.front());
@@ -188,7 +188,7 @@ bool Walker::open_contents(const Item& item, PyTypeObject* base) {
   const Probe iterate = {.read = Read::Members, .key = nb::handle(base).ptr()};
   const std::string_view name = base->tp_name;
   if (base == &PyList_Type || PyTuple_Check(item.object)) {
-    follow(item, {.read = Read::Items, .style = Style::Subscript});
+    follow(item, {.read = Read::Items, .style = Style::Subscript, .name = item.item_names});
   } else if (base == &PyDict_Type || base == &PyODict_Type || base == known().default_dict) {
     follow(item, {.read = Read::Entries, .style = Style::Subscript});
     // An OrderedDict keeps its order apart from its entries.

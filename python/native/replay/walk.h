@@ -14,6 +14,7 @@ namespace finegrad::python {
 struct WalkRoot {
   nb::handle object;
   const char* name;
+  nb::handle item_names = {};  // of a tuple's items, for messages
 };
 
 struct Survey {

@@ -32,6 +32,7 @@ class Walker {
     Holder holder;
     Position from;
     Way way = Way::Whole;
+    PyObject* item_names = nullptr;
   };
 
   // The name and descriptor of each slot of a class that the body may read.

@@ -115,7 +115,7 @@ def test_each_kind_of_change(jit, see):
             see(dict(tally), list(queue), float(array[0]), len(members))
 
 
-@stays_eager("changes `args[1]`")
+@stays_eager("changes `log`")
 def test_changed_argument(jit, see):
     f = jit(lambda x, log: log.append(len(x)) or x * 2)
     for _ in range(CALLS):
