@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "native/call/call.h"
+#include "native/tensor/convert.h"
 
 namespace finegrad::python {
 namespace {
@@ -73,6 +74,11 @@ bool read_all(const Probe& probe, PyObject* holder, F&& each) {
   return true;
 }
 
+bool holds_exactly(PyObject* sequence, PyObject* const* expected, size_t count) {
+  const std::span<PyObject* const> items = items_of(sequence);
+  return items.size() == count && std::equal(items.begin(), items.end(), expected);
+}
+
 PyObject* original(PyObject* found) { return found == nullptr ? nullptr : unswapped(found); }
 
 bool equals(PyObject* found, PyObject* expected) {
@@ -89,16 +95,33 @@ void Destination::store(const Bindings& bindings, nb::handle value) const {
   if (status != 0) throw nb::python_error();
 }
 
-bool StateGuard::accepts(const Slot& slot, PyObject* found, Bindings& bindings) const {
-  if (slot.binding == kIgnored) return true;
-  if (slot.binding == kExact) return equals(found, slot.expected);
-  if (slot.binding < std::ssize(bindings)) return original(found) == bindings[slot.binding].ptr();
+bool StateGuard::accepts(uint32_t slot, PyObject* found, Bindings& bindings) const {
+  const int32_t rule = rules_[slot];
+  if (rule < 0)
+    return found == expected_[slot] || rule == kIgnored || equals(found, expected_[slot]);
+  if (rule < std::ssize(bindings)) return original(found) == bindings[rule].ptr();
   if (found == nullptr) return false;
-  PyTypeObject* type = bound_[slot.binding].type;
-  if (Py_TYPE(found) != type) found = original(found);
-  if (found == nullptr || Py_TYPE(found) != type) return false;
+  PyTypeObject* type = bound_[rule].type;
+  if (Py_TYPE(found) != type) found = unswapped(found);
+  if (Py_TYPE(found) != type) return false;
   bindings.push_back(nb::borrow(found));
   return true;
+}
+
+std::optional<Position> StateGuard::match(const Probe& probe, Bindings& bindings) const {
+  const uint32_t end = probe.first + probe.count;
+  uint32_t slot = probe.first;
+  const bool all_read = read_all(probe, probe.holder.in(bindings), [&](PyObject* found) {
+    if (slot == end) return false;
+    const bool is_identical = found == expected_[slot] && found != nullptr;
+    if (!is_identical && !accepts(slot, found, bindings)) return false;
+    ++slot;
+    return true;
+  });
+  if (all_read && slot == end) return std::nullopt;
+  if (all_read || slot == end) return probe.from;
+  return Position{static_cast<int32_t>(&probe - probes_.data()),
+                  static_cast<int32_t>(slot - probe.first)};
 }
 
 std::optional<Position> StateGuard::match(Bindings& bindings) const {
@@ -107,20 +130,12 @@ std::optional<Position> StateGuard::match(Bindings& bindings) const {
   }
   bindings.reserve(bound_.size());
   for (const Probe& probe : probes_) {
-    const Slot* const first = slots_.data() + probe.first;
-    const Slot* const end = first + probe.count;
-    const Slot* slot = first;
-    const bool all_read = read_all(probe, probe.holder.in(bindings), [&](PyObject* found) {
-      if (slot == end) return false;
-      const bool identical = found == slot->expected && slot->binding < 0;
-      if (!identical && !accepts(*slot, found, bindings)) return false;
-      ++slot;
-      return true;
-    });
-    if (all_read && slot == end) continue;
-    if (all_read || slot == end) return probe.from;
-    return Position{static_cast<int32_t>(&probe - probes_.data()),
-                    static_cast<int32_t>(slot - first)};
+    // Most references are in lists of numbers that nobody has touched.
+    if (probe.read == Read::Items &&
+        holds_exactly(probe.holder.in(bindings), expected_.data() + probe.first, probe.count)) {
+      continue;
+    }
+    if (const std::optional<Position> miss = match(probe, bindings)) return miss;
   }
   return find_alias(bindings);
 }
@@ -145,12 +160,12 @@ std::optional<Position> StateGuard::find_alias(const Bindings& bindings) const {
   return twice == moved.end() ? std::nullopt : std::optional(twice->second);
 }
 
-bool StateGuard::is_unchanged(const Slot& slot, PyObject* found, const Bindings& bindings) const {
-  if (slot.binding == kIgnored) return true;
-  if (slot.binding == kExact) return equals(found, slot.expected);
-  PyObject* before = bindings[slot.binding].ptr();
+bool StateGuard::is_unchanged(uint32_t slot, PyObject* found, const Bindings& bindings) const {
+  const int32_t rule = rules_[slot];
+  if (rule < 0) return rule == kIgnored || equals(found, expected_[slot]);
+  PyObject* before = bindings[rule].ptr();
   const bool stands_in = found != nullptr && is_native(found) && as_native(found)->real == before;
-  return (stands_in || original(found) == before) && Py_TYPE(before) == bound_[slot.binding].type;
+  return (stands_in || original(found) == before) && Py_TYPE(before) == bound_[rule].type;
 }
 
 std::vector<Change> StateGuard::changes(const Bindings& bindings) const {
@@ -161,7 +176,7 @@ std::vector<Change> StateGuard::changes(const Bindings& bindings) const {
     const bool all_read = read_all(probe, probe.holder.in(bindings), [&](PyObject* found) {
       if (offset == probe.count) return false;
       const nb::object value = nb::borrow(found);
-      if (!is_unchanged(slots_[probe.first + offset], found, bindings)) {
+      if (!is_unchanged(probe.first + offset, found, bindings)) {
         changes.push_back({{index, static_cast<int32_t>(offset)}, value});
       }
       ++offset;
@@ -175,13 +190,13 @@ std::vector<Change> StateGuard::changes(const Bindings& bindings) const {
 std::optional<Destination> StateGuard::destination(Position position) const {
   if (position.probe < 0) return std::nullopt;
   const Probe& probe = probes_[position.probe];
-  const Slot* slot = &slots_[probe.first + position.offset];
-  if (slot->binding == kExact && slot->expected == nullptr) return std::nullopt;
+  const uint32_t slot = probe.first + position.offset;
+  if (rules_[slot] == kExact && expected_[slot] == nullptr) return std::nullopt;
   // The interpreter caches what it finds in the dict of a class.
   if (probe.style == Style::ClassAttribute) return std::nullopt;
   if (probe.read == Read::Entry) return Destination{probe.holder, probe.key};
-  if (probe.read == Read::Entries && position.offset % 2 == 1 && slot[-1].binding == kExact) {
-    return Destination{probe.holder, slot[-1].expected};
+  if (probe.read == Read::Entries && position.offset % 2 == 1 && rules_[slot - 1] == kExact) {
+    return Destination{probe.holder, expected_[slot - 1]};
   }
   if (probe.holder.pinned == nullptr && bound_[probe.holder.binding].type == &PyCell_Type) {
     return Destination{probe.holder};
@@ -192,7 +207,7 @@ std::optional<Destination> StateGuard::destination(Position position) const {
 // The name or key under which a probe read a reference; null if it has only a number.
 PyObject* StateGuard::label(Position position) const {
   const Probe& probe = probes_[position.probe];
-  if (probe.read == Read::Entries) return slots_[probe.first + (position.offset & ~1)].expected;
+  if (probe.read == Read::Entries) return expected_[probe.first + (position.offset & ~1)];
   if (probe.read != Read::Items || probe.name == nullptr) return probe.name;
   return position.offset < Py_SIZE(probe.name) ? PyTuple_GET_ITEM(probe.name, position.offset)
                                                : nullptr;
@@ -248,7 +263,7 @@ std::vector<nb::object> GuardBuilder::open(Probe probe) {
     found.push_back(nb::borrow(original(object)));
     return true;
   });
-  probe.first = guard_.slots_.size();
+  probe.first = guard_.size();
   probe.count = found.size();
   pin(probe.key);
   pin(probe.name);
@@ -258,18 +273,21 @@ std::vector<nb::object> GuardBuilder::open(Probe probe) {
 
 Position GuardBuilder::position() const {
   return {static_cast<int32_t>(guard_.probes_.size() - 1),
-          static_cast<int32_t>(guard_.slots_.size() - guard_.probes_.back().first)};
+          static_cast<int32_t>(guard_.size() - guard_.probes_.back().first)};
 }
 
-void GuardBuilder::ignore() { guard_.slots_.push_back({nullptr, StateGuard::kIgnored}); }
-
-void GuardBuilder::expect(PyObject* object) {
-  guard_.slots_.push_back({pin(object).pinned, StateGuard::kExact});
+void GuardBuilder::add_slot(int32_t rule, PyObject* expected) {
+  guard_.rules_.push_back(rule);
+  guard_.expected_.push_back(expected);
 }
+
+void GuardBuilder::ignore() { add_slot(StateGuard::kIgnored); }
+
+void GuardBuilder::expect(PyObject* object) { add_slot(StateGuard::kExact, pin(object).pinned); }
 
 Holder GuardBuilder::bind(PyObject* object) {
   const int32_t binding = number(object, position());
-  guard_.slots_.push_back({nullptr, binding});
+  add_slot(binding);
   return {nullptr, binding};
 }
 

@@ -86,7 +86,7 @@ class StateGuard {
   // Such as "`model.layers[0].gain` at train.py:12".
   std::string describe(Position position) const;
   Position origin(int32_t binding) const { return bound_[binding].origin; }
-  size_t size() const { return slots_.size(); }
+  size_t size() const { return rules_.size(); }
   // The references that it owns.
   std::span<const nb::object> kept() const { return kept_; }
 
@@ -95,10 +95,6 @@ class StateGuard {
 
   static constexpr int32_t kExact = -1;
   static constexpr int32_t kIgnored = -2;
-  struct Slot {
-    PyObject* expected = nullptr;  // null if absent, or if it is not exact
-    int32_t binding = kExact;
-  };
   struct Bound {
     PyTypeObject* type;
     const PyObject* address;  // when it was recorded; only compared
@@ -106,12 +102,15 @@ class StateGuard {
   };
 
   PyObject* label(Position position) const;
-  bool accepts(const Slot& slot, PyObject* found, Bindings& bindings) const;
-  bool is_unchanged(const Slot& slot, PyObject* found, const Bindings& bindings) const;
+  std::optional<Position> match(const Probe& probe, Bindings& bindings) const;
+  bool accepts(uint32_t slot, PyObject* found, Bindings& bindings) const;
+  bool is_unchanged(uint32_t slot, PyObject* found, const Bindings& bindings) const;
   std::optional<Position> find_alias(const Bindings& bindings) const;
 
   std::vector<Probe> probes_;
-  std::vector<Slot> slots_;
+  // For each slot: a binding, kExact or kIgnored; and the object, unless it is absent or not exact.
+  std::vector<int32_t> rules_;
+  std::vector<PyObject*> expected_;
   std::vector<Bound> bound_;
   std::vector<int32_t> by_address_;  // the bindings, ordered by their recorded address
   std::vector<nb::object> kept_;
@@ -141,6 +140,7 @@ class GuardBuilder {
   std::pair<StateGuard, Bindings> finish() &&;
 
  private:
+  void add_slot(int32_t rule, PyObject* expected = nullptr);
   int32_t number(PyObject* object, Position origin);
 
   StateGuard guard_;

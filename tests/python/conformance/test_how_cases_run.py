@@ -16,12 +16,13 @@ CASES = {
 EAGER = {
     "call_counter": "changes `count`",
     "consumed_iterators": "cannot be guarded",
+    "item_value": "a value read from a tensor",
     "numpy_contents": "from_numpy",
     "outer_list": "changes `history`",
     "python_random": "cannot be guarded",
     "tensor_hooks": "hook",
     "threads_inside": "cannot be guarded",
-    "item_value": "value",
+    "train_eval_flip": ".data",  # the running statistics of a batch norm
 }
 
 
