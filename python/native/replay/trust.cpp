@@ -36,8 +36,8 @@ constexpr std::string_view kPureTorchFunctions =
     "is_tracing sym_float sym_int sym_max sym_min sym_not";
 constexpr std::string_view kNumpyFiles =
     "_core/_methods.py _core/fromnumeric.py _core/multiarray.py _core/numeric.py "
-    "_core/shape_base.py";
-constexpr std::string_view kStandardFiles = "abc.py enum.py";
+    "_core/function_base.py _core/shape_base.py";
+constexpr std::string_view kStandardFiles = "abc.py enum.py typing.py";
 
 constexpr std::string_view kLibraryPackages =
     "_operator abc builtins cmath collections enum functools itertools math numpy operator torch";
@@ -216,6 +216,14 @@ Verdict judge_c_function(PyObject* function) {
   return pure ? Verdict::Pure : Verdict::Unlisted;
 }
 
+bool is_pure_wrapper(PyObject* object) {
+  const std::string_view type = Py_TYPE(object)->tp_name;
+  if (type == "numpy.ufunc" || type == "numpy._ArrayFunctionDispatcher") return true;
+  // The annotations of an inner function, such as `Optional[int]`, go through these caches.
+  return type == "functools._lru_cache_wrapper" &&
+         text_of(nb::getattr(object, "__module__", nb::none()).ptr()) == "typing";
+}
+
 Verdict judge_c_type(PyTypeObject* type) {
   const std::string_view name = type->tp_name;
   if (lists(kDynamicTypes, name)) return Verdict::Dynamic;
@@ -298,8 +306,6 @@ void load_known() {
              .numpy_scalar = type("numpy:generic"),
              .numpy_void = type("numpy:void"),
              .numpy_dtype = type("numpy:dtype"),
-             .ufunc = type("numpy:ufunc"),
-             .array_function = type_of("numpy:sum"),
              .module = type("torch.nn:Module"),
              .function = type("torch.autograd:Function"),
              .generator = type("torch:Generator"),

@@ -46,6 +46,8 @@ enum class Verdict : uint8_t {
   Unlisted,
 };
 Verdict judge_c_function(PyObject* function);
+// A callable object written in C that runs only arithmetic, or Python that the census shows.
+bool is_pure_wrapper(PyObject* object);
 Verdict judge_c_type(PyTypeObject* type);
 // Of an attribute's name, whichever object it is looked up on.
 Verdict judge_attribute(std::string_view name, Author author);
@@ -64,7 +66,7 @@ bool same_value(PyObject* a, PyObject* b);
 // Types and objects of other packages. The references last as long as the process.
 struct Known {
   PyTypeObject *array, *deque, *default_dict, *simple_namespace, *partial;
-  PyTypeObject *ndarray, *numpy_scalar, *numpy_void, *numpy_dtype, *ufunc, *array_function;
+  PyTypeObject *ndarray, *numpy_scalar, *numpy_void, *numpy_dtype;
   PyTypeObject *module, *function, *generator;
   nb::handle default_generator;
   nb::handle enums_and_numbers;  // a tuple of classes

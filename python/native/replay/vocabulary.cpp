@@ -146,9 +146,9 @@ bool Vocabulary::add_attribute(nb::handle name, Author author) {
   return (author == Author::User && !std::exchange(entry->second.by_user, true)) || is_new;
 }
 
-const Vocabulary::Attribute* Vocabulary::find_attribute(std::string_view name) const {
+bool Vocabulary::is_used(std::string_view name) const {
   const auto entry = attributes.find(name);
-  return entry == attributes.end() ? nullptr : &entry->second;
+  return entry != attributes.end() && entry->second.by_user;
 }
 
 std::string Vocabulary::where(std::string_view name) const {

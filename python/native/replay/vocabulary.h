@@ -30,7 +30,9 @@ struct Vocabulary {
 
   // Returns whether that changed anything.
   bool add_attribute(nb::handle name, Author author);
-  const Attribute* find_attribute(std::string_view name) const;
+  // Whether any code names the attribute, and whether user code does.
+  bool is_named(std::string_view name) const { return attributes.contains(name); }
+  bool is_used(std::string_view name) const;
   // " at file:line" for a use of the name in the project's own code; empty if there is none.
   std::string where(std::string_view name) const;
 

@@ -22,8 +22,7 @@ bool is_c_descriptor(PyObject* object) {
 }
 
 bool is_c_callable(PyObject* object) {
-  return PyCFunction_Check(object) || is_c_descriptor(object) || Py_TYPE(object) == known().ufunc ||
-         Py_TYPE(object) == known().array_function;
+  return PyCFunction_Check(object) || is_c_descriptor(object) || is_pure_wrapper(object);
 }
 
 // Its C part cannot change, and cannot be compared without calling the subclass.
@@ -256,7 +255,7 @@ void Walker::open_attributes(const Item& item) {
   for (size_t i = 0; i < entries.size(); i += 2) {
     const std::string_view name = text_of(entries[i].ptr());
     PyObject* value = entries[i + 1].ptr();
-    const bool is_named = names_.find_attribute(name) != nullptr;
+    const bool is_named = names_.is_named(name);
     builder_.expect(entries[i].ptr());
     if (is_registry(name) && !is_named && PyDict_Check(value)) {
       const bool reads_all = names_.dynamic || names_.library_dynamic;
@@ -321,8 +320,7 @@ void Walker::obey(Verdict verdict, const Item& item, const std::string& what) {
 
 void Walker::forbid(std::span<const char* const> attributes, const Item& item, const char* what) {
   for (const char* name : attributes) {
-    const Vocabulary::Attribute* attribute = names_.find_attribute(name);
-    if (attribute == nullptr || !attribute->by_user) continue;
+    if (!names_.is_used(name)) continue;
     refuse(item.from,
            std::string("is ") + what + ", and the body uses `." + name + '`' + names_.where(name),
            kMoveOut);

@@ -31,6 +31,13 @@ bool Walker::is_pinned_function(PyObject* function) {
          author_of(as_code(PyFunction_GET_CODE(function))) != Author::User;
 }
 
+void Walker::follow_used_members(const Item& item, PyTypeObject* type,
+                                 std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (names_.is_used(name)) follow_member(item, type, name, Style::Attribute);
+  }
+}
+
 // Of a function that did not run, only the code matters: with other code the call might differ.
 void Walker::open_function(const Item& item) {
   PyObject* code = PyFunction_GET_CODE(item.object);
@@ -38,13 +45,8 @@ void Walker::open_function(const Item& item) {
   const bool is_pinned = item.holder.pinned != nullptr;
   if (!is_pinned) {
     follow_member(item, &PyFunction_Type, "__code__", Style::Hidden);
-    for (const char* name :
-         {"__name__", "__qualname__", "__module__", "__doc__", "__annotations__"}) {
-      const Vocabulary::Attribute* attribute = names_.find_attribute(name);
-      if (attribute != nullptr && attribute->by_user) {
-        follow_member(item, &PyFunction_Type, name, Style::Attribute);
-      }
-    }
+    follow_used_members(item, &PyFunction_Type,
+                        {"__name__", "__qualname__", "__module__", "__doc__", "__annotations__"});
   }
   if (scope == names_.scopes.end()) return;
 
@@ -131,9 +133,7 @@ void Walker::open_imports(const Item& function, const Vocabulary::Scope& scope) 
 // A method written in C is as safe as using its name on its object would be.
 void Walker::open_c_callable(const Item& item) {
   const nb::handle callable = item.object;
-  if (Py_TYPE(item.object) == known().ufunc || Py_TYPE(item.object) == known().array_function) {
-    return;  // What these run besides arithmetic is Python, which the census shows.
-  }
+  if (is_pure_wrapper(item.object)) return;
   const nb::object name = nb::getattr(callable, "__name__", nb::none());
   const std::string text(text_of(name.ptr()));
   const std::string what = "is the C function `" + text + '`';
@@ -181,7 +181,7 @@ const Walker::Slots& Walker::slots_of(PyTypeObject* type, Position from) {
   for (const auto [name, value] : nb::borrow<nb::dict>(type->tp_dict)) {
     const std::string_view text = text_of(name.ptr());
     if (Py_TYPE(value.ptr()) == &PyMemberDescr_Type && is_data_name(text) &&
-        (names_.dynamic || names_.find_attribute(text) != nullptr)) {
+        (names_.dynamic || names_.is_named(text))) {
       slots.emplace_back(name.ptr(), value.ptr());
     }
   }
@@ -209,7 +209,7 @@ void Walker::open_library_class(const Item& item) {
   }
   for (const auto [name, value] : nb::borrow<nb::dict>(type->tp_dict)) {
     if (PyFunction_Check(value.ptr()) && names_.scopes.contains(PyFunction_GET_CODE(value.ptr())) &&
-        names_.find_attribute(text_of(name.ptr())) == nullptr) {
+        !names_.is_named(text_of(name.ptr()))) {
       look_up(name.ptr(), Care::Identity);
     }
   }
@@ -218,6 +218,7 @@ void Walker::open_library_class(const Item& item) {
 // All keys of a user's class are guarded, so that a new method or property is noticed.
 void Walker::open_user_class(const Item& item) {
   builder_.expect(read_member(item, &PyType_Type, "__mro__").ptr());
+  follow_used_members(item, &PyType_Type, {"__name__", "__qualname__"});
   const std::vector<nb::object> entries =
       builder_.open({.read = Read::Entries,
                      .style = Style::ClassAttribute,
@@ -229,7 +230,7 @@ void Walker::open_user_class(const Item& item) {
     builder_.expect(entries[i].ptr());
     if (Py_TYPE(value) == &PyMemberDescr_Type || Py_TYPE(value) == &PyGetSetDescr_Type) {
       builder_.expect(value);
-    } else if (names_.find_attribute(name) != nullptr || is_special_method(name, value) ||
+    } else if (names_.is_named(name) || is_special_method(name, value) ||
                (names_.dynamic && is_data_name(name) && name != "_backward_cls")) {
       take(value);
     } else {
@@ -254,8 +255,8 @@ void Walker::open_module(const Item& item) {
   for (const auto& [text, attribute] : names_.attributes) {
     PyObject* name = attribute.name.ptr();
     const bool is_used = attribute.by_user && item.way == Way::Whole;
-    const bool is_present = PyDict_GetItem(dict, name) != nullptr;
-    const bool matters = is_library ? is_present : is_used || text == "__getattr__";
+    const bool matters =
+        is_used || (is_library ? PyDict_GetItem(dict, name) != nullptr : text == "__getattr__");
     if (!matters) continue;
     follow(entries, {.read = Read::Entry, .style = Style::Attribute, .key = name, .name = name},
            is_used || !is_library ? Care::Full : Care::Identity);

@@ -45,6 +45,8 @@ class Walker {
   void enqueue(const Item& item);
   void follow(const Item& item, Probe probe, Care care = Care::Full);
   void follow_member(const Item& item, PyTypeObject* type, const char* name, Style style);
+  void follow_used_members(const Item& item, PyTypeObject* type,
+                           std::initializer_list<const char*> names);
   nb::object read_member(const Item& item, PyTypeObject* type, const char* name);
 
   void open(const Item& item);

@@ -10,6 +10,7 @@ import os
 import sys
 import time
 import types
+import typing
 import weakref
 from fractions import Fraction
 from unittest import mock
@@ -92,6 +93,13 @@ def test_new_special_method(jit, see):
     switch = Switch()
     f = jit(lambda x: x.sin() if switch else x.cos())
     through([setter(Switch, "__bool__", lambda self: False)], f, see)
+
+
+@replays
+def test_renamed_class_and_function(jit, see):
+    box, step = types.new_class("Box")(), lambda: None
+    changes = [setter(type(box), "__name__", "Carton"), setter(step, "__name__", "f")]
+    through(changes, jit(lambda x: x * len(type(box).__name__ + step.__name__)), see)
 
 
 @replays
@@ -284,6 +292,24 @@ def test_patched_libraries(jit, see):
     for patch in patches:
         with patch:
             see(call(f, leaf()))
+
+
+@replays
+def test_attribute_added_to_a_library(jit, see):
+    with mock.patch.dict(vars(math)):
+        through([setter(math, "gain", 3.0)], jit(lambda x: x * getattr(math, "gain", 2.0)), see)
+
+
+@replays
+def test_annotated_inner_function(jit, see):
+    @jit
+    def f(x):
+        def scale(v: torch.Tensor, by: typing.Literal[2] = 2) -> typing.Annotated[torch.Tensor, 1]:
+            return typing.cast(torch.Tensor, v) * by
+
+        return scale(x)
+
+    through([], f, see)
 
 
 @replays
