@@ -309,7 +309,8 @@ void load_known() {
              .module = type("torch.nn:Module"),
              .function = type("torch.autograd:Function"),
              .generator = type("torch:Generator"),
-             .default_generator = resolve("torch:default_generator").release(),
+             .autograd_grad = resolve("torch.autograd:grad").release(),
+.default_generator = resolve("torch:default_generator").release(),
              .enums_and_numbers =
                  nb::make_tuple(resolve("enum:Enum"), resolve("numbers:Number")).release(),
              .global_hooks = nb::tuple(hooks).release()};

@@ -272,7 +272,9 @@ void Walker::open_attributes(const Item& item) {
 // A plan checks dtype, layout and the need of a gradient. This guards what else a body can see.
 void Walker::open_tensor(const Item& item) {
   survey_.tensors.push_back(item.holder.binding);
-  follow_member(item, c_base(Py_TYPE(item.object)), "is_leaf", Style::Attribute);
+  PyTypeObject* base = c_base(Py_TYPE(item.object));
+  follow_member(item, base, "is_leaf", Style::Attribute);
+  if (names_.takes_gradients) follow_member(item, base, "_backward_hooks", Style::Attribute);
 }
 
 void Walker::open_array(const Item& item) {
@@ -311,7 +313,7 @@ void Walker::add_strings(PyObject* value) {
 
 void Walker::obey(Verdict verdict, const Item& item, const std::string& what) {
   if (verdict == Verdict::Dynamic) {
-    names_grew_ = !std::exchange(names_.dynamic, true) || names_grew_;
+    learn(names_.dynamic);
   } else if (verdict == Verdict::Unlisted) {
     refuse(item.from, what + ", which may have an effect or state that cannot be guarded",
            "Use it outside the decorated function, and pass in what it gives.");

@@ -68,6 +68,7 @@ class Walker {
   void open_user_class(const Item& item);
   void open_module(const Item& item);
 
+  void learn(bool& fact) { names_grew_ = !std::exchange(fact, true) || names_grew_; }
   void add_name(PyObject* name);
   void add_strings(PyObject* value);
   void obey(Verdict verdict, const Item& item, const std::string& what);

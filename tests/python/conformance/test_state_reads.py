@@ -475,6 +475,13 @@ def test_what_lies_behind_a_tensor(jit, see):
         see(outcome(call, f, leaf(), other))
 
 
+@replays
+def test_hook_that_a_gradient_inside_would_run(jit, see):
+    w, grad = leaf(), torch.autograd.grad
+    f = jit(lambda x: grad((w * x).sin().sum(), w, create_graph=True)[0])
+    through([lambda: w.register_hook(lambda g: g * 2)], f, see)
+
+
 # Modules
 
 
@@ -484,6 +491,13 @@ def test_changed_structure_of_a_network(jit, see):
     changes = [lambda: net.append(nn.Sigmoid()), lambda: net.__setitem__(1, nn.Softplus())]
     changes += [setter(net[0], "bias", None), lambda: net[0].requires_grad_(False)]
     through(changes, jit(lambda x: net(x)), see)
+
+
+@replays
+def test_running_statistics(jit, see):
+    norm = nn.BatchNorm1d(4).eval()
+    changes = [lambda: norm.running_mean.add_(1), norm.train, norm.eval]
+    through(changes, jit(lambda x: norm(x)), see, shape=(6, 4))
 
 
 @replays
