@@ -64,7 +64,9 @@ class Explanation:
             lines.append("  Each costs microseconds. Move it out of the loop, or use native ops.")
         if self.unbatched:
             lines.append("not batched:")
-            lines += [f"  {place}: {ops} ops, {steps} steps" for place, ops, steps in self.unbatched]
+            lines += [
+                f"  {place}: {ops} ops, {steps} steps" for place, ops, steps in self.unbatched
+            ]
             lines.append("  Ops batch where they are independent and alike in shape and dtype.")
         return "\n".join(lines)
 

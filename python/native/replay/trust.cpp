@@ -310,7 +310,7 @@ void load_known() {
              .function = type("torch.autograd:Function"),
              .generator = type("torch:Generator"),
              .autograd_grad = resolve("torch.autograd:grad").release(),
-.default_generator = resolve("torch:default_generator").release(),
+             .default_generator = resolve("torch:default_generator").release(),
              .enums_and_numbers =
                  nb::make_tuple(resolve("enum:Enum"), resolve("numbers:Number")).release(),
              .global_hooks = nb::tuple(hooks).release()};

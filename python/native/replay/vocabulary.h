@@ -42,7 +42,7 @@ struct Vocabulary {
   std::vector<nb::object> literals;  // of user code: `getattr` may turn their strings into names
   bool dynamic = false;              // user code computes the names of attributes
   bool library_dynamic = false;      // library code does
-  bool takes_gradients = false;  // it can reach `torch.autograd.grad`
+  bool takes_gradients = false;      // it can reach `torch.autograd.grad`
   Reason refusal;
 
  private:

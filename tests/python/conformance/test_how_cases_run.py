@@ -1,4 +1,4 @@
-"""The cases of test_traps.py and test_hidden_state.py pass natively, and the pure ones by replay."""
+"""The cases of test_traps.py and test_hidden_state.py run natively, the pure ones by replay."""
 
 import pytest
 import test_hidden_state
@@ -22,7 +22,6 @@ EAGER = {
     "python_random": "cannot be guarded",
     "tensor_hooks": "hook",
     "threads_inside": "cannot be guarded",
-    "train_eval_flip": ".data",  # the running statistics of a batch norm
 }
 
 

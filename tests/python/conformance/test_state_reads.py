@@ -186,7 +186,7 @@ def test_computed_names(jit, see):
         jit(lambda x: x * read(box, chr(97))),
         jit(lambda x: x * vars(box)["b"]),
         jit(lambda x: x * box.__dict__["c"]),
-        jit(lambda x: x * float("{0.d}".format(box))),
+        jit(lambda x: x * float("{.d}".format(box))),
         jit(lambda x: x * operator.attrgetter(chr(101))(box)),
     ]
     for f, name in zip(functions, "abcde"):
@@ -423,7 +423,7 @@ def test_weak_reference(jit, see):
 @replays
 def test_numpy_array_and_scalar(jit, see):
     table, box = np.ones((2, 4), dtype=np.float32)[:, ::2], [np.float32(1)]
-    f = jit(lambda x: x * float(np.sum(table)) * float(box[0]) + torch.tensor(table).sum())
+    f = jit(lambda x: x * float(np.sum(table)) * float(box[0]) + torch.tensor(table.copy())[0, 1])
     through([lambda: table.fill(2), lambda: box.insert(0, box.pop() * 3)], f, see)
 
 

@@ -15,7 +15,10 @@ def place(function, offset):
 
 
 def test_a_function_that_was_never_called_says_so():
-    assert (explain(jit(wave)).mode, explain(jit(wave)).reason) == ("eager", "it has not been called")
+    assert (explain(jit(wave)).mode, explain(jit(wave)).reason) == (
+        "eager",
+        "it has not been called",
+    )
 
 
 def test_a_replay_reports_ops_recorded_against_steps_run():
