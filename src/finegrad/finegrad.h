@@ -1,11 +1,11 @@
 // The C++ API: tensors, their ops, gradients, custom functions and `jit`.
 #pragma once
 
-#include "finegrad/autograd/function.h"
 #include "finegrad/autograd/grad.h"
 #include "finegrad/jit/jit.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/function.h"
 #include "finegrad/ops/index.h"
 #include "finegrad/ops/matmul.h"
 #include "finegrad/ops/reduce.h"

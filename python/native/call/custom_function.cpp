@@ -1,8 +1,8 @@
 #include "native/call/custom_function.h"
 
-#include "finegrad/autograd/function.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/function.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "native/call/encoded.h"

@@ -6,9 +6,9 @@
 
 #include <cstring>
 
-#include "finegrad/autograd/function.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/function.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "native/call/encoded.h"

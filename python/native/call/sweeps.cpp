@@ -1,8 +1,8 @@
 #include "native/call/sweeps.h"
 
-#include "finegrad/autograd/function.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/function.h"
 #include "native/call/fallback.h"
 #include "native/call/state.h"
 

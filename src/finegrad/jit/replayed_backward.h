@@ -7,9 +7,9 @@
 
 #include <map>
 
-#include "finegrad/autograd/function.h"
 #include "finegrad/jit/program_run.h"
 #include "finegrad/jit/tape_image.h"
+#include "finegrad/ops/function.h"
 
 namespace finegrad {
 

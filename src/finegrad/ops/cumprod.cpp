@@ -2,8 +2,8 @@
 // routine therefore serves every order of derivative.
 #include "finegrad/ops/cumprod.h"
 
-#include "finegrad/autograd/function.h"
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/function.h"
 #include "finegrad/ops/rearrange.h"
 
 namespace finegrad {

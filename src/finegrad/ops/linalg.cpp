@@ -3,9 +3,9 @@
 
 #include <limits>
 
-#include "finegrad/autograd/function.h"
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/factor.h"
+#include "finegrad/ops/function.h"
 #include "finegrad/ops/rearrange.h"
 
 namespace finegrad {

@@ -1,7 +1,7 @@
 #include "finegrad/ops/losses.h"
 
-#include "finegrad/autograd/function.h"
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/function.h"
 #include "finegrad/ops/statistics.h"
 
 namespace finegrad {

@@ -1,6 +1,6 @@
 // A call of a custom function is a hub node with the edges and saved values, and a small node for
 // each output that hands its gradient to the hub.
-#include "finegrad/autograd/function.h"
+#include "finegrad/ops/function.h"
 
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/elementwise.h"
