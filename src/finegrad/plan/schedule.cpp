@@ -63,7 +63,8 @@ class Signatures {
 class Scheduler {
  public:
   Scheduler(const Graph& graph, Dependences order)
-      : tasks_(static_cast<Id>(graph.tasks.size())),
+      : graph_(graph),
+        tasks_(static_cast<Id>(graph.tasks.size())),
         depth_(std::move(order.depth)),
         waiting_(depth_.size()) {
     Signatures signatures(graph);
@@ -102,7 +103,7 @@ class Scheduler {
       Batch& batch = steps.back();
       std::ranges::sort(batch.lanes);
       for (const Id task : batch.lanes) finish(task);
-      if (reverse && !batch.ordered) std::ranges::reverse(batch.lanes);
+      if (reverse && !batch.ordered && !sums_numbers(batch)) std::ranges::reverse(batch.lanes);
     }
     return steps;
   }
@@ -124,6 +125,13 @@ class Scheduler {
              std::tie(other.component, other.mean_depth, other.signature);
     }
   };
+
+  // Single numbers cost little to add in the sweep's own order, and then round as PyTorch's do.
+  bool sums_numbers(const Batch& batch) const {
+    const Task& task = graph_.tasks[batch.lanes[0]];
+    return task.kind == Kind::Map && task.write == Write::Sum &&
+           graph_.pattern(graph_.all(task)[0].data).numel() == 1;
+  }
 
   void make_ready(Id task) {
     Group& group = groups_[signature_[task]];
@@ -171,6 +179,7 @@ class Scheduler {
     }
   }
 
+  const Graph& graph_;
   Id tasks_;
   std::vector<Id> depth_, waiting_, signature_, component_, changed_, finished_;
   Digraph strict_{0, {}}, weak_{0, {}};
