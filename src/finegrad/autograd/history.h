@@ -17,18 +17,28 @@ class History {
   bool ends_at(const Node& node) const { return node.edge_count == 0 || node.order < horizon_; }
 
   const std::vector<Node*>& nodes() const { return nodes_; }
+  size_t edge_count() const { return edge_count_; }
 
   // A node's position, or -1. Holds only until another history meets the node.
   int32_t find(const Node* node) const {
-    const bool here =
-        node != nullptr && node->scratch < nodes_.size() && nodes_[node->scratch] == node;
-    return here ? static_cast<int32_t>(node->scratch) : -1;
+    return node != nullptr && has_met(*node) ? positions_[node->scratch] : -1;
   }
 
  private:
+  struct Met {
+    Node* node;
+    uint64_t order;  // 0 where the history ends
+  };
+
+  bool has_met(const Node& node) const {
+    return node.scratch < met_.size() && met_[node.scratch].node == &node;
+  }
   void sort();
 
   uint64_t horizon_;
+  size_t edge_count_ = 0;
+  std::vector<Met> met_;  // a node's `scratch` is its place here
+  std::vector<int32_t> positions_;
   std::vector<Node*> nodes_;
 };
 

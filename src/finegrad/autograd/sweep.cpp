@@ -23,7 +23,7 @@ Lineage parent_of(Lineage lineage) {
   return lineage & ((Lineage{1} << last) - 1);
 }
 
-void keep_gradient(const Node& leaf, Ref<Root> buffer) {
+[[gnu::noinline]] void keep_gradient(const Node& leaf, Ref<Root> buffer) {
   Tensor& kept = as_leaf(&leaf)->grad;
   const bool exclusive = is_exclusive(*buffer);
   const Tensor gradient(std::move(buffer), leaf.layout);
@@ -66,6 +66,7 @@ void Sweep::watch(int32_t position, const Edge& edge, std::optional<size_t> resu
   if (fresh && edge.lineage != 0) {
     entry->second.slot = static_cast<int32_t>(gradients_.buffers.size());
     gradients_.buffers.emplace_back();
+    flags_[position] |= kTapped;
   }
   flags_[position] |= kWatched;
   if (result) {
@@ -76,36 +77,45 @@ void Sweep::watch(int32_t position, const Edge& edge, std::optional<size_t> resu
 
 int32_t Sweep::route(int32_t position, Lineage lineage) const {
   if (position < 0 || (flags_[position] & kNeeded) == 0) return Gradients::kUnwanted;
-  if (lineage == 0 || (flags_[position] & kWatched) == 0) return position;
+  if (lineage == 0 || (flags_[position] & kTapped) == 0) return position;
   const Watches& watches = watches_.at(position);
-  if (watches.size() == 1 && watches.begin()->first == 0) return position;
+
   const auto found = watches.find(lineage);
   return found != watches.end() ? found->second.slot : route(position, parent_of(lineage));
 }
 
+void Sweep::watch_hooks(int32_t position, const Node& node) {
+  if (node.extras && node.extras->hooks) {
+    for (const auto& [edge, hook] : *node.extras->hooks) watch(position, edge, std::nullopt);
+  }
+  if ((flags_[position] & kTapped) == 0) return;
+  for (auto& [lineage, watch] : watches_[position]) {
+    if (lineage != 0) watch.parent = route(position, parent_of(lineage));
+  }
+}
+
 void Sweep::connect() {
-  targets_.reserve(2 * flags_.size());
+  targets_.resize(history_.edge_count());
+  int32_t* next = targets_.data();
+  Flags* const all_flags = flags_.data();
   int32_t position = 0;
   for (Node* node : history_.nodes()) {
-    uint8_t& flags = flags_[position];
-    for (const Edge& edge : node->edges()) {
-      targets_.push_back(route(history_.find(edge.node.get()), edge.lineage));
-      if (targets_.back() != Gradients::kUnwanted) flags |= kNeeded | kRuns;
-    }
+    Flags flags = all_flags[position];
     if (!asked_ && node->is_leaf()) flags |= kNeeded;
-    if (node->extras && node->extras->hooks) {
-      for (const auto& [edge, hook] : *node->extras->hooks) watch(position, edge, std::nullopt);
+    for (const Edge& edge : node->edges()) {
+      int32_t target = history_.find(edge.node.get());
+      if (target >= 0 && (all_flags[target] & (kNeeded | kTapped)) != kNeeded)
+        target = route(target, edge.lineage);
+      *next++ = target;
+      if (target != Gradients::kUnwanted) flags |= kNeeded | kRuns;
     }
-    if ((flags & kWatched) != 0) {
-      for (auto& [lineage, watch] : watches_[position]) {
-        if (lineage != 0) watch.parent = route(position, parent_of(lineage));
-      }
-    }
+    all_flags[position] = flags;
+    if (node->extras || (flags & kTapped) != 0) watch_hooks(position, *node);
     ++position;
   }
 }
 
-void Sweep::seed(std::span<const Tensor> seeds) {
+[[gnu::noinline]] void Sweep::seed(std::span<const Tensor> seeds) {
   for (size_t i = 0; i < outputs_.size(); ++i) {
     if (!seeds.empty() && !seeds[i].defined()) continue;
     const Tensor& output = outputs_[i];
@@ -138,7 +148,7 @@ void Sweep::run_hooks(int32_t slot, Node& node, Lineage lineage) {
   }
 }
 
-void Sweep::run_watches(int32_t position, Node& node) {
+[[gnu::noinline]] void Sweep::run_watches(int32_t position, Node& node) {
   for (const auto& [lineage, watch] : watches_[position]) {
     gradients_.products.flush(gradients_, watch.slot);
     Ref<Root>& buffer = gradients_.buffers[watch.slot];
@@ -152,22 +162,25 @@ void Sweep::run_watches(int32_t position, Node& node) {
   }
 }
 
-void Sweep::run_rule(int32_t position, Node& node, const int32_t* targets) {
+[[gnu::always_inline]] inline void Sweep::run_rule(int32_t position, Node& node,
+                                                   const int32_t* targets) {
   if (node.released) {
     fail("backward: the values that ", node.rule->name,
-         " saved were freed by an earlier backward; "
-         "pass retain_graph to that one");
+         " saved were freed by an earlier backward; pass retain_graph to that one");
   }
-  std::optional<Recorder::Within> sites;
-  if (recorder != nullptr) sites.emplace(node.site);
   Backward backward(gradients_, node, position, targets);
-  node.rule->backward(backward);
+  if (gradients_.recorded && recorder != nullptr) {
+    const Recorder::Within sites(node.site);
+    node.rule->backward(backward);
+  } else {
+    node.rule->backward(backward);
+  }
   if (retain_ || node.saved_count == 0) return;
   for (Saved& saved : node.saved()) saved.clear();
   node.released = true;
 }
 
-std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
+[[gnu::flatten]] std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
   if (!seeds.empty() && seeds.size() != outputs_.size()) {
     fail("grad: expected a seed for each of ", outputs_.size(), " outputs, got ", seeds.size());
   }
@@ -177,7 +190,7 @@ std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
   for (auto position = static_cast<int32_t>(flags_.size()) - 1; position >= 0; --position) {
     Node& node = *history_.nodes()[position];
     targets -= node.edge_count;
-    const uint8_t flags = flags_[position];
+    const Flags flags = flags_[position];
     if ((flags & kWatched) != 0) run_watches(position, node);
     if (!gradients_.products.empty()) gradients_.products.flush(gradients_, position);
     Ref<Root>& buffer = gradients_.buffers[position];

@@ -35,20 +35,23 @@ class Sweep {
 
   void watch(int32_t position, const Edge& edge, std::optional<size_t> result);
   int32_t route(int32_t position, Lineage lineage) const;
+  void watch_hooks(int32_t position, const Node& node);
   void connect();
   void seed(std::span<const Tensor> seeds);
   void run_watches(int32_t position, Node& node);
   void run_hooks(int32_t slot, Node& node, Lineage lineage);
   void run_rule(int32_t position, Node& node, const int32_t* targets);
 
-  enum Flag : uint8_t { kNeeded = 1, kWatched = 2, kRuns = 4 };
+  // Not a byte, whose stores the compiler would have to assume change everything.
+  using Flags = uint16_t;
+  enum Flag : Flags { kNeeded = 1, kWatched = 2, kRuns = 4, kTapped = 8 };
 
   std::vector<Tensor> outputs_;
   std::vector<Edge> output_edges_;  // keep the nodes alive, whatever a custom backward writes
   std::optional<std::span<const Edge>> asked_;
   bool retain_;
   History history_;
-  std::vector<uint8_t> flags_;
+  std::vector<Flags> flags_;
   std::vector<int32_t> targets_;  // a slot for each edge of each node, in order
   std::vector<int32_t> output_slots_;
   std::unordered_map<int32_t, Watches> watches_;

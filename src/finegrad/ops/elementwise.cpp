@@ -5,6 +5,7 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise_backward.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/storage_block.h"
 
 namespace finegrad {
 namespace {
@@ -22,6 +23,7 @@ DType compute_type(Op op, DType dtype) {
 
 // The result follows, as PyTorch's does, the order in memory of the first operand of its shape.
 Layout result_layout(std::string_view op, std::span<const Tensor* const> operands) {
+  if (operands.size() == 1) return Layout::dense_like(operands[0]->layout());
   Dims shape = operands[0]->shape();
   for (const Tensor* x : operands.subspan(1)) shape = broadcast_shapes(op, shape, x->shape());
   for (const Tensor* x : operands) {
@@ -42,44 +44,60 @@ DType output_type(Op op, DType dtype) {
   return info(op).domain == Domain::Test ? DType::Bool : dtype;
 }
 
-bool is_short_row(const LayoutData& layout) {
-  return layout.plain && layout.numel <= kSingleThreaded;
+// Any shapes and strides, traced or not.
+template <int kArity>
+[[gnu::noinline]] Tensor strided(Op op, const Tensor& x, const Tensor& y) {
+  const DType dtype = output_type(op, x.dtype());
+  Tensor result = kArity == 1 ? map_strided(op, dtype, {&x}) : map_strided(op, dtype, {&x, &y});
+  if (!records(x, y)) return result;
+  Root& root = result.root();
+  root.node = elementwise_node<kArity>(op, *root.storage, result.layout(), x, y);
+  if (root.node && recorder != nullptr) root.node->site = recorder->site();
+  return result;
 }
 
-// Both operands have the dtype in which `op` computes.
-Tensor binary(Op op, const Tensor& x, const Tensor& y) {
+// Both operands have the dtype in which `op` computes. Nearly every op of a loop ends here, on
+// short rows or single numbers, so all that those need is inlined.
+template <int kArity>
+[[gnu::flatten]] Tensor compute(Op op, const Tensor& x, const Tensor& y) {
   const LayoutData& left = *x.layout();
   const LayoutData& right = *y.layout();
-  const Tensor* model = nullptr;
   unsigned uniform = 0;
-  if (&left == &right) {
-    model = &x;
-  } else if (right.numel == 1 && right.rank() <= left.rank()) {
-    model = &x;
-    uniform = 2;
-  } else if (left.numel == 1 && left.rank() <= right.rank()) {
-    model = &y;
-    uniform = 1;
+  if (kArity == 2 && &left != &right) {
+    if (right.numel == 1 && right.rank() <= left.rank()) {
+      uniform = 2;
+    } else if (left.numel == 1 && left.rank() <= right.rank()) {
+      uniform = 1;
+    } else if (!right.contiguous || !(left.sizes == right.sizes)) {
+      return strided<kArity>(op, x, y);
+    }
   }
+  const Layout& layout = (uniform == 1 ? y : x).layout();
+  const int64_t count = layout->numel;
+  if (!layout->plain || count > kSingleThreaded || recorder != nullptr)
+    return strided<kArity>(op, x, y);
+
   const DType dtype = x.dtype();
-  const bool one_row = model != nullptr && is_short_row(*model->layout()) && recorder == nullptr;
-  Tensor result = one_row ? allocate(model->layout(), output_type(op, dtype))
-                          : map_strided(op, output_type(op, dtype), {&x, &y});
-  if (one_row) {
-    kernels::active.map[static_cast<int>(op)][static_cast<int>(dtype)](
-        result.storage().data, x.view().data(), y.view().data(), nullptr, result.numel(), uniform);
-  }
-  if (records(x, y)) record_elementwise(op, result, x, &y);
-  return result;
+  const int64_t item = size_of(dtype);
+  Ref<Storage> storage = make_storage(output_type(op, dtype), count);
+  kernels::active.map[static_cast<int>(op)][static_cast<int>(dtype)](
+      storage->data, x.storage().data + x.offset() * item,
+      kArity == 2 ? y.storage().data + y.offset() * item : nullptr, nullptr, count, uniform);
+  Ref<Node> node =
+      records(x, y) ? elementwise_node<kArity>(op, *storage, layout, x, y) : Ref<Node>();
+  return {make_root(std::move(storage), std::move(node), 0), layout};
 }
 
-Tensor unary(Op op, const Tensor& x) {
-  Tensor result = allocate(x.layout()->plain ? x.layout() : Layout::dense_like(x.layout()),
-                           output_type(op, x.dtype()));
-  const View operand = x.view();
-  run_map(op, result.view(), {&operand, 1});
-  if (records(x)) record_elementwise(op, result, x, nullptr);
-  return result;
+Tensor unary(Op op, const Tensor& x) { return compute<1>(op, x, x); }
+Tensor binary(Op op, const Tensor& x, const Tensor& y) { return compute<2>(op, x, y); }
+
+[[gnu::noinline]] Tensor promoted(Op op, const Tensor& x, const Tensor& y) {
+  const DType dtype = compute_type(op, result_type(x, y));
+  return binary(op, to(x, dtype), to(y, dtype));
+}
+
+bool computes_in(Op op, DType dtype) {
+  return is_floating(dtype) && info(op).domain != Domain::Bits;
 }
 
 // The exponents that PyTorch computes without `pow`; undefined for the others.
@@ -122,15 +140,13 @@ DType result_type(const Tensor& x, Scalar y) {
 
 Tensor apply(Op op, const Tensor& x) {
   FINEGRAD_NOTE_CALLER();
-  const DType dtype = compute_type(op, x.dtype());
-  return dtype == x.dtype() ? unary(op, x) : unary(op, to(x, dtype));
+  return computes_in(op, x.dtype()) ? unary(op, x) : unary(op, to(x, compute_type(op, x.dtype())));
 }
 
 Tensor apply(Op op, const Tensor& x, const Tensor& y) {
   FINEGRAD_NOTE_CALLER();
-  const DType dtype = compute_type(op, x.dtype() == y.dtype() ? x.dtype() : result_type(x, y));
-  if (x.dtype() == dtype && y.dtype() == dtype) return binary(op, x, y);
-  return binary(op, to(x, dtype), to(y, dtype));
+  return x.dtype() == y.dtype() && computes_in(op, x.dtype()) ? binary(op, x, y)
+                                                              : promoted(op, x, y);
 }
 
 Tensor apply(Op op, const Tensor& x, Scalar y) {

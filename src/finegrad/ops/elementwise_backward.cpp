@@ -3,7 +3,6 @@
 #include "finegrad/kernels/rows.h"
 #include "finegrad/kernels/threads.h"
 #include "finegrad/ops/backward.h"
-#include "finegrad/ops/derivatives.h"
 
 namespace finegrad {
 namespace {
@@ -15,25 +14,23 @@ size_t saved_index(const Node& node, uint8_t which) {
 
 // Points `args` at the saved values, if all are rows of the result's length or single numbers.
 bool as_rows(Node& node, kernels::DerivativeArgs& args) {
-  if (!node.layout->contiguous) return false;
-  const void** values[] = {&args.x, &args.y, &args.r};
   const Saved* saved = node.saved().data();
-  for (int k = 0; k < 3; ++k) {
-    if ((node.reads >> k & 1) == 0) continue;
+  const int shift = node.dtype == DType::Float32 ? 2 : 3;
+  const auto next = [&](uint8_t which, const void*& values) {
+    if ((node.reads & which) == 0) return true;
     const LayoutData& layout = *saved->layout;
-    if (layout.numel != node.size || !layout.contiguous) {
-      if (layout.numel != 1) return false;
-      args.uniform |= 1U << k;
-    }
-    *values[k] = (saved++)->view().data();
-  }
-  return true;
+    values = saved->storage->data + (saved->offset << shift);
+    ++saved;
+    if (layout.numel == node.size) return layout.contiguous;
+    args.uniform |= which;
+    return layout.numel == 1;
+  };
+  return node.layout->contiguous && next(Reads::kX, args.x) && next(Reads::kY, args.y) &&
+         next(Reads::kResult, args.r);
 }
 
-void run_rows(const Node& node, int operand, std::byte* out, const kernels::DerivativeArgs& args,
-              bool add) {
-  const auto kernel = kernels::active.derivative[node.code][operand][static_cast<int>(node.dtype)];
-  if (node.size <= kSingleThreaded) return kernel(out, args, node.size, add);
+[[gnu::noinline]] void run_threads(kernels::DerivativeKernel kernel, const Node& node,
+                                   std::byte* out, const kernels::DerivativeArgs& args, bool add) {
   const int threads = kernels::threads_for(2 * node.size);
   kernels::parallel_for(node.size, threads, [&](int64_t begin, int64_t end) {
     const auto from = [&](const void* row, bool uniform) -> const void* {
@@ -47,29 +44,48 @@ void run_rows(const Node& node, int operand, std::byte* out, const kernels::Deri
   });
 }
 
-// `last` says that nothing reads the node's own gradient afterwards.
-void add_by_kernel(Backward& b, int operand, const kernels::DerivativeArgs& args, bool last) {
-  const Node& node = b.node;
-  const Edge& edge = b.edge(operand);
-  const int32_t slot = b.target_slot(operand);
-  const bool aligned = edge.layout->contiguous && edge.layout->numel == node.size;
-  const bool first = aligned && !b.sweep.buffers[slot] && edge.node->size == node.size;
-  if (aligned && !first) {
-    std::byte* out = b.sweep.writable(slot, *edge.node).storage->at(edge.offset);
-    return run_rows(node, operand, out, args, true);
-  }
-  Ref<Root> result = last && is_exclusive(*b.buffer())
-                         ? std::move(b.buffer())
-                         : Root::make(Storage::allocate(node.dtype, node.size));
-  run_rows(node, operand, result->storage->data, args, false);
-  if (first) {
-    b.sweep.buffers[slot] = std::move(result);
-  } else {
-    b.add(operand, {std::move(result), node.layout});
-  }
+[[gnu::always_inline]] inline void run_rows(const Node& node, int operand, std::byte* out,
+                                            const kernels::DerivativeArgs& args, bool add) {
+  const auto kernel = kernels::active.derivative[node.code][operand][static_cast<int>(node.dtype)];
+  if (node.size <= kSingleThreaded) return kernel(out, args, node.size, add);
+  run_threads(kernel, node, out, args, add);
 }
 
-void add_by_ops(Backward& b, int operand, uint8_t reads) {
+[[gnu::noinline]] void add_from_row(Backward& b, int operand, const kernels::DerivativeArgs& args,
+                                    bool passes) {
+  if (passes) return b.add(operand, b.grad());
+  Ref<Root> row = Root::make(Storage::allocate(b.node.dtype, b.node.size));
+  run_rows(b.node, operand, row->storage->data, args, false);
+  b.add(operand, {std::move(row), b.node.layout});
+}
+
+// `last` says that nothing reads the node's own gradient afterwards. An operand that `passes` gets
+// that gradient as it is.
+[[gnu::always_inline]] inline void add_by_kernel(Backward& b, int operand,
+                                                 const kernels::DerivativeArgs& args, bool passes,
+                                                 bool last) {
+  const Node& node = b.node;
+  const Edge& edge = b.edge(operand);
+  if (!edge.layout->contiguous || edge.layout->numel != node.size) {
+    return add_from_row(b, operand, args, passes);
+  }
+  const int32_t slot = b.target_slot(operand);
+  Ref<Root>& target = b.sweep.buffers[slot];
+  if (target || edge.node->size != node.size) {
+    Root& total = target && is_exclusive(*target) ? *target : b.sweep.writable(slot, *edge.node);
+    return run_rows(node, operand, total.storage->at(edge.offset), args, true);
+  }
+  if (passes) {
+    target = b.buffer();
+    return;
+  }
+  target = last && is_exclusive(*b.buffer()) ? std::move(b.buffer())
+                                             : Root::make(Storage::allocate(node.dtype, node.size));
+  run_rows(node, operand, target->storage->data, args, false);
+}
+
+[[gnu::noinline]] void add_by_ops(Backward& b, int operand, uint8_t reads) {
+  if ((reads & Reads::kGrad) == 0) return static_cast<void>(b.target(operand));
   const auto value = [&](uint8_t which) {
     if ((reads & which) == 0) return Tensor();
     const size_t index = saved_index(b.node, which);
@@ -79,46 +95,26 @@ void add_by_ops(Backward& b, int operand, uint8_t reads) {
                             value(Reads::kY), value(Reads::kResult)));
 }
 
-void elementwise_backward(Backward& b) {
+template <int kOperand>
+[[gnu::always_inline]] inline void add_operand(Backward& b, const kernels::DerivativeArgs* rows) {
+  if (!b.wants(kOperand)) return;
   const auto op = static_cast<Op>(b.node.code);
-  kernels::DerivativeArgs args{b.buffer()->storage->data, nullptr, nullptr, nullptr, 0};
-  const bool by_kernel = !b.sweep.recorded && as_rows(b.node, args);
-  for (int operand = static_cast<int>(b.node.edge_count) - 1; operand >= 0; --operand) {
-    if (!b.wants(operand)) continue;
-    const uint8_t reads = kDerivativeReads[b.node.code][operand];
-    if ((reads & Reads::kGrad) == 0) {
-      b.target(operand);
-    } else if (op == Op::Add || (op == Op::Sub && operand == 0)) {
-      b.add(operand, b.grad());
-    } else if (by_kernel) {
-      add_by_kernel(b, operand, args, operand == 0 || !b.wants(0));
-    } else {
-      add_by_ops(b, operand, reads);
-    }
-  }
+  const uint8_t reads = kDerivativeReads[b.node.code][kOperand];
+  if (rows == nullptr || (reads & Reads::kGrad) == 0) return add_by_ops(b, kOperand, reads);
+  const bool passes = op == Op::Add || (op == Op::Sub && kOperand == 0);
+  add_by_kernel(b, kOperand, *rows, passes, kOperand == 0 || !b.wants(0));
 }
 
-constexpr Rule kElementwise{"elementwise", elementwise_backward};
+[[gnu::flatten]] void elementwise_backward(Backward& b) {
+  kernels::DerivativeArgs args{b.buffer()->storage->data, nullptr, nullptr, nullptr, 0};
+  const kernels::DerivativeArgs* rows =
+      !b.sweep.recorded && as_rows(b.node, args) ? &args : nullptr;
+  if (b.node.edge_count == 2) add_operand<1>(b, rows);
+  add_operand<0>(b, rows);
+}
 
 }  // namespace
 
-void record_elementwise(Op op, const Tensor& result, const Tensor& x, const Tensor* y) {
-  const auto& derivatives = kDerivativeReads[static_cast<int>(op)];
-  uint8_t reads = x.requires_grad() ? derivatives[0] : 0;
-  if (y != nullptr && y->requires_grad()) reads |= derivatives[1];
-  if ((reads & Reads::kNoGradient) != 0) return;
-  reads &= Reads::kSaved;
-
-  const size_t count = (reads & 1) + (reads >> 1 & 1) + (reads >> 2);
-  Node& node = attach(result, kElementwise, y == nullptr ? 1 : 2, count);
-  node.code = static_cast<uint8_t>(op);
-  node.reads = reads;
-  if (x.requires_grad()) node.edges()[0] = x.edge();
-  if (y != nullptr && y->requires_grad()) node.edges()[1] = y->edge();
-  Saved* slot = node.saved().data();
-  if ((reads & Reads::kX) != 0) save(*slot++, x);
-  if (y != nullptr && (reads & Reads::kY) != 0) save(*slot++, *y);
-  if ((reads & Reads::kResult) != 0) save(*slot, result);
-}
+constinit const Rule kElementwise{"elementwise", elementwise_backward};
 
 }  // namespace finegrad

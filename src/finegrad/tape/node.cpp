@@ -1,33 +1,18 @@
 #include "finegrad/tape/node.h"
 
-#include <atomic>
-
 #include "finegrad/tape/modes.h"
-#include "finegrad/tensor/pool.h"
+#include "finegrad/tape/node_block.h"
 #include "finegrad/trace/recorder.h"
 
 namespace finegrad {
 
 constinit thread_local Modes modes = {};
+constinit std::atomic<uint64_t> node_clock = 0;
 
-namespace {
-
-constinit std::atomic<uint64_t> clock = 0;
-
-size_t node_bytes(size_t edges, size_t saved) {
-  return sizeof(Node) + edges * sizeof(Edge) + saved * sizeof(Saved);
-}
-
-}  // namespace
-
-uint64_t Node::now() { return clock.fetch_add(1, std::memory_order_relaxed); }
+uint64_t Node::now() { return node_clock.fetch_add(1, std::memory_order_relaxed); }
 
 Ref<Node> Node::make(const Rule& rule, size_t edges, size_t saved) {
-  auto* node = new (pool::allocate(node_bytes(edges, saved))) Node;
-  node->edge_count = static_cast<uint32_t>(edges);
-  node->saved_count = static_cast<uint32_t>(saved);
-  node->rule = &rule;
-  node->order = now();
+  Node* node = make_bare_node(rule, edges, saved);
   if (recorder != nullptr) node->site = recorder->site();
   for (Edge& edge : node->edges()) new (&edge) Edge;
   for (Saved& slot : node->saved()) new (&slot) Saved;
@@ -60,8 +45,7 @@ NodeExtras& Node::extend() {
 }
 
 Ref<Root> Root::make(Ref<Storage> storage, Ref<Node> node, int64_t origin) {
-  return Ref(new (pool::allocate(sizeof(Root)))
-                 Root{.storage = std::move(storage), .node = std::move(node), .origin = origin});
+  return make_root(std::move(storage), std::move(node), origin);
 }
 
 void Root::destroy(Root* root) noexcept {

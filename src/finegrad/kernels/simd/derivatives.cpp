@@ -56,12 +56,42 @@ struct DerivativeStep {
   }
 };
 
+// A step that knows that no operand is uniform, and whether it adds.
+template <class Formula, class T, bool kAdd>
+struct LeanStep {
+  T* out;
+  const T *g, *x, *y, *r;
+
+  template <class P>
+  HWY_INLINE void at(int64_t i) const {
+    const P value =
+        Formulas<P>::of(Formula(), P::load(g + i), P::load(x + i), P::load(y + i), P::load(r + i));
+    (kAdd ? P::load(out + i) + value : value).store(out + i);
+  }
+};
+
+// The formulas that do so little that the general step's own instructions would slow them.
+template <Op kOp, int kOperand>
+constexpr bool is_cheap(Which<kOp, kOperand> /*formula*/) {
+  return kOp == Op::Add || kOp == Op::Sub || kOp == Op::Mul || kOp == Op::Tanh ||
+         kOp == Op::Sigmoid || kOp == Op::Exp;
+}
+
 template <class Formula, class T>
 void derivative(void* out, const DerivativeArgs& args, int64_t n, bool add) {
   // What the formula ignores may be null. `out` stands in for it, and the compiler drops the loads.
   const auto readable = [out](const void* data) {
     return static_cast<const T*>(data != nullptr ? data : out);
   };
+  if constexpr (is_cheap(Formula())) {
+    if (args.uniform == 0) {
+      auto* to = static_cast<T*>(out);
+      const auto* g = static_cast<const T*>(args.g);
+      const T *x = readable(args.x), *y = readable(args.y), *r = readable(args.r);
+      if (add) return for_each_pack<T>(0, n, LeanStep<Formula, T, true>{to, g, x, y, r});
+      return for_each_pack<T>(0, n, LeanStep<Formula, T, false>{to, g, x, y, r});
+    }
+  }
   const DerivativeStep<Formula, T> step{static_cast<T*>(out),
                                         readable(args.g),
                                         {readable(args.x), args.uniform & 1},
