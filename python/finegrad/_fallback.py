@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 import numbers
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -15,50 +14,12 @@ from torch import Tensor
 
 from finegrad._encoding import can_hold, decode, encode
 from finegrad._torch import differentiate
+from finegrad._traits import NORMS, SOMETIMES_RANDOM, traits_of
 
 _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.Generator),
 )
-
-
-_FUNCTION_TYPES = (
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.MethodWrapperType,
-    types.WrapperDescriptorType,
-    type,
-)
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# These depend on shapes, strides and dtypes, never on values.
-_QUERIES = _names(
-    """__get__ __len__ __dlpack_device__ _parse_to dense_dim dim dim_order element_size get_device
-    is_coalesced is_complex is_conj is_contiguous is_distributed is_floating_point is_neg
-    is_same_size is_signed ndimension nelement numel result_type size sparse_dim stride"""
-)
-# These read or change which tensor an operand is, or its storage beyond its own elements.
-_BY_IDENTITY = _names(
-    """__deepcopy__ __delete__ __reduce_ex__ __set__ __setstate__ _backward_hooks _base _cdata _grad
-    _grad_fn _is_view _post_accumulate_grad_hooks _typed_storage _version as_strided as_strided_
-    as_strided_copy as_strided_scatter as_subclass detach_ grad_dtype is_inference is_pinned
-    is_set_to is_shared output_nr register_post_accumulate_grad_hook set_ share_memory_ storage
-    storage_offset untyped_storage"""
-)
-_IN_PLACE = _names(
-    """__iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ __ipow__
-    __irshift__ __isub__ __itruediv__ __ixor__ __setitem__"""
-)
-_WRITE_SEVERAL = ("_amp_", "_fused_", "fused_", "module_load", "rrelu_with_noise")
-# These update their running statistics without advancing a version.
-_NORMS = _names("batch_norm instance_norm native_batch_norm")
-# Whether these draw random numbers depends on the values that they are given.
-_SOMETIMES_RANDOM = ("rrelu", "poisson", "binomial")
 
 
 @dataclasses.dataclass(slots=True)
@@ -147,54 +108,11 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
-def _is_pytorchs(function: Any) -> bool:
-    """Any other function may use tensors and state beyond its arguments."""
-    module = getattr(function, "__module__", None) or "torch"
-    if module.startswith("torch._ops"):
-        return module == "torch._ops.aten"
-    return isinstance(function, _FUNCTION_TYPES) and module.partition(".")[0] == "torch"
-
-
-def _writes_elsewhere(function: Any, name: str) -> bool:
-    """Whether it may write to more than its first argument and `out`."""
-    schemas = [function._schema] if hasattr(function, "_schema") else []
-    schemas += getattr(function, "_schemas", {}).values()
-    arguments = [argument for schema in schemas for argument in schema.arguments]
-    return (
-        ("batch_norm" in name and name not in _NORMS)
-        or name.startswith(_WRITE_SEVERAL)
-        or any(a.is_write and not a.is_out for a in arguments)
-    )
-
-
 def _updated_statistics(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
     first = 1 if isinstance(function, types.FunctionType) else 3
     statistics = [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
     flags = [*args[5:6], kwargs.get("training"), kwargs.get("use_input_stats")]
     return [] if any(flag is False for flag in flags) else _holes(statistics)
-
-
-class _Traits(NamedTuple):
-    name: str
-    is_query: bool
-    in_place: bool  # on its first argument
-    is_opaque: bool  # it must be given PyTorch's own tensors, and may change any
-
-
-def _traits(function: Any) -> _Traits:
-    kind = str(getattr(function, "__name__", type(function).__name__)).partition(".")[0]
-    is_property = kind in ("__get__", "__set__", "__delete__")
-    name = getattr(function.__self__, "__name__", kind) if is_property else kind
-    if not _is_pytorchs(function):
-        return _Traits(name, False, False, True)
-    return _pytorch_traits(function, kind, name)
-
-
-@functools.lru_cache(maxsize=1024)
-def _pytorch_traits(function: Any, kind: str, name: str) -> _Traits:
-    is_opaque = not _BY_IDENTITY.isdisjoint((kind, name)) or _writes_elsewhere(function, kind)
-    in_place = kind in _IN_PLACE or (kind.endswith("_") and not kind.endswith("__"))
-    return _Traits(name, kind in _QUERIES and not is_opaque, in_place, is_opaque)
 
 
 class _Recorded:
@@ -258,7 +176,7 @@ class Operation(_Recorded):
         self.input_count = len(self._operands)
         self.generators = [torch.default_generator]
         self.generators += [item for item in constants if type(item) is torch.Generator]
-        self.name, self.is_query, in_place, is_opaque = _traits(function)
+        self.name, self.is_query, in_place, is_opaque = traits_of(function)
         if kwargs:
             in_place |= kwargs.get("inplace") is True
             is_opaque |= any(kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad"))
@@ -266,7 +184,7 @@ class Operation(_Recorded):
         self.written = self.outs = _holes(kwargs.get("out"))
         if in_place:
             self.written = _holes([kwargs.get("out"), *[*args, *kwargs.values()][:1]])
-        if self.name in _NORMS:
+        if self.name in NORMS:
             self.written = sorted({*self.written, *_updated_statistics(function, args, kwargs)})
             self.writes_unversioned = not self.outs
         self.may_change_operands = is_opaque or bool(self.written)
@@ -328,7 +246,7 @@ class Operation(_Recorded):
         return Outcome(outputs, places, run.template)
 
     def _drew(self, states: Sequence[tuple[torch.Generator, Tensor]]) -> bool:
-        return any(word in self.name for word in _SOMETIMES_RANDOM) or not all(
+        return any(word in self.name for word in SOMETIMES_RANDOM) or not all(
             generator.get_state().view(torch.int64).equal(state.view(torch.int64))
             for generator, state in states
         )

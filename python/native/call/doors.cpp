@@ -9,6 +9,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "native/call/constructors.h"
 #include "native/call/custom_function.h"
 #include "native/call/fallback.h"
 #include "native/call/module_calls.h"
@@ -17,10 +18,6 @@
 
 namespace finegrad::python {
 namespace {
-
-nb::object route(PyObject* function, const Arguments& arguments) {
-  return own(dispatch(find_op(function), function, arguments));
-}
 
 struct Builtin {
   vectorcallfunc original;  // null if it has only `tp_call`
@@ -31,10 +28,9 @@ struct Doors {
   std::deque<EntrySwap> entries;
   std::vector<PointerSwap> pointers;
   std::unordered_map<PyObject*, Builtin> builtins;
-  std::unordered_map<PyTypeObject*, newfunc> constructors;
   PyMappingMethods subscripts{};
   nb::object mode, push_mode, pop_mode, get_item, set_item;
-  nb::object legacy_dtypes, stand_ins;
+  nb::object stand_ins;
   nb::object base_apply, compiler;
   bool has_compiler = false;
   int depth = 0;
@@ -147,67 +143,6 @@ PyObject* apply_in_base(PyObject* type, PyObject* args, PyObject* kwargs) {
       return apply_bound_function(doors.base_apply, arguments);
     });
   });
-}
-
-// `Variable(x)`, and `FloatTensor([...])` with its kin.
-
-nb::object construct_in_pytorch(PyTypeObject* type, const Arguments& arguments) {
-  return run_in_pytorch(reinterpret_cast<PyObject*>(type), arguments,
-                        std::string(type->tp_name) + " was called in a form that only PyTorch has");
-}
-
-nb::object construct_variable(PyTypeObject* type, const Arguments& arguments) {
-  PyObject* data = argument(arguments, 0, "data");
-  PyObject* requires_grad = argument(arguments, 1, "requires_grad");
-  if (data == nullptr || !is_tensor(data) || all_of(arguments).size() > (requires_grad ? 2 : 1)) {
-    return construct_in_pytorch(type, arguments);
-  }
-  const nb::object alias = call_method(data, FINEGRAD_NAME("detach"));
-  return alias.attr(FINEGRAD_NAME("requires_grad_"))(
-      nb::handle(requires_grad ? requires_grad : Py_False));
-}
-
-bool is_list_of_values(const Arguments& arguments) {
-  return arguments.count == 1 && arguments.keywords == nullptr &&
-         (PyList_CheckExact(arguments.values[0]) || PyTuple_CheckExact(arguments.values[0]));
-}
-
-nb::object from_list(PyObject* data, nb::handle dtype) {
-  static const nb::handle make = nb::getattr(pytorch.module, "tensor").release();
-  static const nb::handle names = nb::make_tuple("dtype").release();
-
-  PyObject* const values[] = {data, dtype.ptr()};
-  return route(make.ptr(), {values, 1, names.ptr()});
-}
-
-nb::object construct_legacy(PyTypeObject* type, const Arguments& arguments) {
-  if (!is_list_of_values(arguments)) return construct_in_pytorch(type, arguments);
-  const nb::object dtype = doors.legacy_dtypes[nb::handle(reinterpret_cast<PyObject*>(type))];
-  return from_list(arguments.values[0], dtype);
-}
-
-template <nb::object (*kConstruct)(PyTypeObject*, const Arguments&)>
-PyObject* construct(PyTypeObject* type, PyObject* args, PyObject* kwargs) {
-  PyTypeObject* known = type;
-  while (!doors.constructors.contains(known)) known = known->tp_base;
-  const bool is_ours = active != nullptr || (Py_SIZE(args) > 0 && is_native(items_of(args)[0]));
-  if (!is_ours || known != type) return doors.constructors[known](type, args, kwargs);
-  return guarded([&] {
-    return with_arguments(args, kwargs,
-                          [&](const Arguments& all) { return kConstruct(type, all); });
-  });
-}
-
-// `Tensor(...)`, and the same for a subclass.
-PyObject* call_tensor_type(PyObject* type, PyObject* args, PyObject* kwargs) {
-  const auto run = [&](const Arguments& arguments) {
-    const bool is_list = pytorch.tensor_type.is(type) && is_list_of_values(arguments);
-    if (is_list && active != nullptr)
-      return from_list(arguments.values[0], nb::steal(to_python(modes.default_float)));
-    if (has_native(arguments)) return construct_in_pytorch(as_type(type), arguments);
-    return own(PyType_Type.tp_call(type, args, kwargs));
-  };
-  return guarded([&] { return with_arguments(args, kwargs, run); });
 }
 
 // A native object answers for the torch tensor that it stands for, or for one of its dtype.
@@ -338,11 +273,6 @@ void add_builtin(nb::handle function, vectorcallfunc replacement) {
   doors.pointers.push_back(pointer_swap(*place, replacement));
 }
 
-void add_constructor(nb::handle type, newfunc replacement) {
-  doors.constructors[as_type(type)] = as_type(type)->tp_new;
-  doors.pointers.push_back(pointer_swap(as_type(type)->tp_new, replacement));
-}
-
 nb::object find(const char* name) { return nb::getattr(pytorch.module, name); }
 
 // For a function in Python that is called from C, as a special method is.
@@ -383,11 +313,7 @@ void load_pointer_swaps() {
     doors.pointers.push_back(pointer_swap(slots.mp_subscript, get_subscript));
     doors.pointers.push_back(pointer_swap(slots.mp_ass_subscript, set_subscript));
   }
-  doors.pointers.push_back(
-      pointer_swap(Py_TYPE(pytorch.tensor_type.ptr())->tp_call, call_tensor_type));
-  add_constructor(find("Variable"), construct<construct_variable>);
-  for (const nb::handle type : doors.legacy_dtypes)
-    add_constructor(type, construct<construct_legacy>);
+  add_constructor_swaps(doors.pointers);
 }
 
 }  // namespace
@@ -398,7 +324,6 @@ void load_doors() {
   doors.pop_mode = find("pop_mode");
   doors.get_item = pytorch.tensor_type.attr("__getitem__");
   doors.set_item = pytorch.tensor_type.attr("__setitem__");
-  doors.legacy_dtypes = find("LEGACY_DTYPES");
   doors.stand_ins = find("STAND_INS");
   doors.compiler = find("COMPILER_CHOICE");
   load_module_calls();

@@ -48,7 +48,7 @@ Tensor flat_view(Root& root) {
 
 // A body that goes on may ask where a view lies in its storage, so it gets all of that.
 void choose_whole(Group& group, bool body_continues) {
-  Tensor flat = flat_view(group.root());
+  const Tensor flat = flat_view(group.root());
   int fitness = 0;
   for (const Member& member : group.members) {
     const Tensor& value = member.value;
@@ -59,7 +59,7 @@ void choose_whole(Group& group, bool body_continues) {
     if (found > fitness) group.exact = &member;
     fitness = std::max(fitness, found);
   }
-  group.whole = group.exact != nullptr ? group.exact->value : std::move(flat);
+  group.whole = group.exact != nullptr ? group.exact->value : flat;
 }
 
 nb::object view_of(nb::handle base, int64_t base_offset, const Tensor& value) {
@@ -240,7 +240,7 @@ class Handover {
       nb::object real =
           &member == group.exact || is_whole ? group.real : view_of(group.real, offset, value);
       if (object->dict != nullptr) move_attributes(object, real);
-      if (nodes_.size() > 0 && value.requires_grad() &&
+      if (nb::len(nodes_) > 0 && value.requires_grad() &&
           !(&member == group.exact && value.root().node->is_leaf() && value.lineage() == 0)) {
         state_.pasts.attr("add")(real, Past{value}, nodes_);
       }

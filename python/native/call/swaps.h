@@ -7,6 +7,11 @@ namespace finegrad::python {
 
 using Handler = nb::object (*)(nb::handle original, const Arguments& arguments);
 
+// Runs `function` natively if finegrad has it, and as a fallback otherwise.
+inline nb::object route(PyObject* function, const Arguments& arguments) {
+  return own(dispatch(find_op(function), function, arguments));
+}
+
 // A callable that runs `handler`, and binds to an instance as a Python function does.
 nb::object make_door(Handler handler);
 
