@@ -96,7 +96,8 @@ class Jitted:
 def _decorate_module(module: nn.Module, replay: bool | None, check: bool) -> nn.Module:
     """An instance of a subclass that has its own `forward` and shares all else with `module`."""
     module = getattr(module, "_finegrad_original", module)
-    twin: nn.Module = object.__new__(_twin_class(type(module)))
+    base: type = type(module)
+    twin: nn.Module = object.__new__(_twin_class(base))
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "forward", Jitted(module.forward, replay, check))
     object.__setattr__(twin, "_finegrad_original", module)

@@ -21,7 +21,7 @@ nb::object or_absent(PyObject* result) {
 
 nb::object contents_of(PyObject* array) {
   const nb::object view = or_absent(PyMemoryView_FromObject(array));
-  if (!view.is_valid()) return view;
+  if (!view.is_valid()) return {};
   const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(view.ptr());
   return nb::make_tuple(buffer.format, buffer.readonly, view.attr("shape"), view.attr("strides"),
                         view.attr("tobytes")());
