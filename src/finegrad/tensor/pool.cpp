@@ -4,6 +4,9 @@
 #include <bit>
 #include <cstdlib>
 #include <new>
+#include <utility>
+
+#include "finegrad/tensor/slabs.h"
 
 namespace finegrad::pool {
 
@@ -18,7 +21,8 @@ constexpr bool kCaching = false;
 constexpr bool kCaching = true;
 #endif
 
-constexpr int64_t kSmallRoom = int64_t{64} << 20;
+constexpr int64_t kSmallRoom = int64_t{8} << 20;
+constexpr size_t kRefillBytes = 16384;
 constexpr int64_t kLargeRoom = int64_t{512} << 20;
 constexpr size_t kLine = 64;
 constexpr int kStepsPerDoubling = 8;
@@ -35,11 +39,15 @@ SizeClass large_class(size_t bytes) {
   return {shift * kStepsPerDoubling + static_cast<int>(steps) - 9, steps << shift};
 }
 
-void free_all(Block*& list) {
-  while (Block* block = list) {
-    list = block->next;
-    std::free(block);
+// Blocks of no bytes have a list of their own in the cache, but the smallest size of a slab.
+size_t small_class(size_t bytes) { return std::max<size_t>((bytes + kGrain - 1) / kGrain, 1); }
+
+void empty_small_cache() {
+  for (size_t kind = 0; kind <= kSmallLimit / kGrain; ++kind) {
+    if (Block* list = std::exchange(small_cache.free[kind], nullptr))
+      return_blocks(small_class(kind * kGrain), list);
   }
+  small_cache.room = kSmallRoom;
 }
 
 constinit thread_local bool thread_ended = false;
@@ -54,18 +62,16 @@ struct ThreadCache {
   ThreadCache& operator=(const ThreadCache&) = delete;
   ~ThreadCache() {
     empty();
+    empty_small_cache();
     small_cache.room = 0;
     thread_ended = true;
   }
 
-  void empty_large() {
-    for (Block*& list : free) free_all(list);
-    room = kLargeRoom;
-  }
   void empty() {
-    empty_large();
-    for (Block*& list : small_cache.free) free_all(list);
-    small_cache.room = kSmallRoom;
+    for (Block*& list : free) {
+      while (list != nullptr) std::free(std::exchange(list, list->next));
+    }
+    room = kLargeRoom;
   }
 };
 
@@ -75,8 +81,32 @@ ThreadCache* thread_cache() {
   return &cache;
 }
 
-void* from_system(size_t bytes) {
-  return bytes <= kSmallLimit ? std::malloc(bytes) : std::aligned_alloc(kLine, bytes);
+void* allocate_small(size_t bytes, const ThreadCache* cache) {
+  const size_t kind = small_class(bytes);
+  if (!kCaching) return std::malloc(kind * kGrain);
+  Block*& cached = small_cache.free[kind];
+  if (cache == nullptr || cached != nullptr) return take_blocks(kind, 1);
+  Block* block = take_blocks(kind, kRefillBytes / (kind * kGrain));
+  if (block == nullptr) return nullptr;
+  cached = block->next;
+  for (const Block* spare = cached; spare != nullptr; spare = spare->next) {
+    small_cache.room -= static_cast<int64_t>(kind * kGrain);
+  }
+  return block;
+}
+
+void* allocate_large(size_t bytes, ThreadCache* cache) {
+  const SizeClass kind = large_class(bytes);
+  if (Block* block = cache != nullptr ? cache->free[kind.index] : nullptr) {
+    cache->free[kind.index] = block->next;
+    cache->room += static_cast<int64_t>(kind.bytes);
+    return block;
+  }
+  const bool paged = kind.bytes >= kLargePage;
+  void* block = nullptr;
+  if (posix_memalign(&block, paged ? kLargePage : kLine, kind.bytes) != 0) return nullptr;
+  if (paged) prefer_large_pages(block, kind.bytes);
+  return block;
 }
 
 }  // namespace
@@ -84,21 +114,14 @@ void* from_system(size_t bytes) {
 void* allocate_slowly(size_t bytes) {
   if (bytes > size_t{1} << 62) throw std::bad_alloc();
   ThreadCache* cache = thread_cache();
-  if (bytes <= kSmallLimit) {
-    bytes = std::max((bytes + kGrain - 1) / kGrain, size_t{1}) * kGrain;
-  } else {
-    const SizeClass kind = large_class(bytes);
-    bytes = kind.bytes;
-    if (Block* block = cache != nullptr ? cache->free[kind.index] : nullptr) {
-      cache->free[kind.index] = block->next;
-      cache->room += static_cast<int64_t>(bytes);
-      return block;
-    }
-  }
-  void* block = from_system(bytes);
+  const auto attempt = [&] {
+    return bytes <= kSmallLimit ? allocate_small(bytes, cache) : allocate_large(bytes, cache);
+  };
+  void* block = attempt();
   if (block == nullptr && cache != nullptr) {
     cache->empty();
-    block = from_system(bytes);
+    empty_small_cache();
+    block = attempt();
   }
   if (block == nullptr) throw std::bad_alloc();
   return block;
@@ -106,12 +129,16 @@ void* allocate_slowly(size_t bytes) {
 
 void release_slowly(void* block, size_t bytes) noexcept {
   ThreadCache* cache = thread_cache();
-  if (cache == nullptr || bytes <= kSmallLimit || bytes > static_cast<size_t>(kLargeRoom) / 2) {
-    return std::free(block);
+  if (kCaching && bytes <= kSmallLimit) {
+    static_cast<Block*>(block)->next = nullptr;
+    return_blocks(small_class(bytes), static_cast<Block*>(block));
+    if (cache != nullptr) empty_small_cache();
+    return;
   }
+  if (cache == nullptr || bytes > static_cast<size_t>(kLargeRoom) / 2) return std::free(block);
   const SizeClass kind = large_class(bytes);
   // A full cache holds sizes that are no longer in use.
-  if (cache->room < static_cast<int64_t>(kind.bytes)) cache->empty_large();
+  if (cache->room < static_cast<int64_t>(kind.bytes)) cache->empty();
   static_cast<Block*>(block)->next = cache->free[kind.index];
   cache->free[kind.index] = static_cast<Block*>(block);
   cache->room -= static_cast<int64_t>(kind.bytes);

@@ -44,6 +44,21 @@ TEST(Storage, AnImpossibleSizeIsBadAlloc) {
   EXPECT_THROW(Storage::allocate(DType::Float64, int64_t{1} << 62), std::bad_alloc);
 }
 
+TEST(Pool, BlocksStayApartAsSlabsComeAndGo) {
+  std::vector<size_t*> blocks(400'000);
+  for (const size_t stride : {1, 3, 2}) {
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      if (blocks[i] == nullptr) blocks[i] = new (pool::allocate(96)) size_t(i);
+    }
+    for (size_t i = 0; i < blocks.size(); ++i) ASSERT_EQ(*blocks[i], i);
+    for (size_t i = 0; i < blocks.size(); i += stride)
+      pool::release(std::exchange(blocks[i], nullptr), 96);
+  }
+  for (size_t* block : blocks) {
+    if (block != nullptr) pool::release(block, 96);
+  }
+}
+
 TEST(Pool, ABlockMayBeFreedByAnotherThread) {
   for (const size_t bytes : {size_t{40}, size_t{5000}}) {
     void* block = nullptr;
