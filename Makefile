@@ -8,7 +8,8 @@ BIN := .venv/bin
 BUILD := build/dev
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libdnnl-dev \
   libeigen3-dev libgtest-dev libgmock-dev libbenchmark-dev
-LINT_PACKAGES := clang-format clang-tidy libomp-dev
+# One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
+LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
 CXX_FILES = $(shell find src python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test fuzz opinfo bench-cpp lint format clean packages lint-tools configure
@@ -35,7 +36,7 @@ bench-cpp: configure
 	$(BUILD)/benchmarks/cpp/eager_benchmark
 
 lint: configure lint-tools
-	@echo clang-format; clang-format --dry-run --Werror $(CXX_FILES)
+	@echo clang-format; clang-format-19 --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -43,7 +44,7 @@ lint: configure lint-tools
 	  clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
 
 format: lint-tools
-	@echo clang-format; clang-format -i $(CXX_FILES)
+	@echo clang-format; clang-format-19 -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 

@@ -168,14 +168,6 @@ nb::object Call::finish(nb::object result) {
   return result;
 }
 
-std::vector<NativeTensor*> Call::live() const {
-  std::vector<NativeTensor*> objects;
-  for (NativeTensor* object = state_->live.first(); object != nullptr; object = object->next) {
-    if (object->real == nullptr) objects.push_back(object);
-  }
-  return objects;
-}
-
 nb::dict Call::fallbacks() const { return state_->fallbacks; }
 
 const Tensor* tensor_of(PyObject* object) {

@@ -40,9 +40,6 @@ class Call {
   // new history.
   nb::object finish(nb::object result);
 
-  // The native objects that are still alive, other than those that `import` gave.
-  std::vector<NativeTensor*> live() const;
-
   // Op name to count, of the ops that PyTorch ran.
   nb::dict fallbacks() const;
 

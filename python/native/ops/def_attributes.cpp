@@ -116,10 +116,8 @@ void def_conversions() {
       "non_blocking=False, copy=False, *, ~memory_format=torch.preserve_format";
   def(".to", "self, ~device=None, dtype=None, " + options, cast, kSelf);
   def(".to", "self, dtype, " + options, cast, kSelf);
-  def(
-      ".to .type_as", "self, other", [](In x, In model) { return to(x, model.dtype()); }, kSelf);
-  def(
-      ".type", "self, dtype", [](In x, DType dtype) { return to(x, dtype); }, kSelf);
+  def(".to .type_as", "self, other", [](In x, In model) { return to(x, model.dtype()); }, kSelf);
+  def(".type", "self, dtype", [](In x, DType dtype) { return to(x, dtype); }, kSelf);
   def(".cpu", "self", itself, kSelf);
   def(".contiguous", "self, *, ~memory_format=torch.contiguous_format", contiguous, kSelf);
   def("clone", "input, *, ~memory_format=torch.preserve_format", [](In x) { return clone(x); });

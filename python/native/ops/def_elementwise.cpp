@@ -180,19 +180,13 @@ void def_composed() {
         return clamp_between(x, low, high);
       },
       kWrites);
-  def(
-      "clamp_min", "input, min", [](In x, Scalar low) { return clamp(x, low, {}); }, kWrites);
-  def(
-      "clamp_min", "input, min", [](In x, In low) { return clamp_min(x, low); }, kWrites);
-  def(
-      "clamp_max", "input, max", [](In x, Scalar high) { return clamp(x, {}, high); }, kWrites);
-  def(
-      "clamp_max", "input, max", [](In x, In high) { return clamp_max(x, high); }, kWrites);
+  def("clamp_min", "input, min", [](In x, Scalar low) { return clamp(x, low, {}); }, kWrites);
+  def("clamp_min", "input, min", [](In x, In low) { return clamp_min(x, low); }, kWrites);
+  def("clamp_max", "input, max", [](In x, Scalar high) { return clamp(x, {}, high); }, kWrites);
+  def("clamp_max", "input, max", [](In x, In high) { return clamp_max(x, high); }, kWrites);
 
-  def(
-      "lerp", "input, end, weight", [](In a, In b, double w) { return lerp(a, b, w); }, kWrites);
-  def(
-      "lerp", "input, end, weight", [](In a, In b, In w) { return lerp(a, b, w); }, kWrites);
+  def("lerp", "input, end, weight", [](In a, In b, double w) { return lerp(a, b, w); }, kWrites);
+  def("lerp", "input, end, weight", [](In a, In b, In w) { return lerp(a, b, w); }, kWrites);
   def("addcmul", "input, tensor1, tensor2, *, value=1", addcmul, kWrites);
   def("addcdiv", "input, tensor1, tensor2, *, value=1", addcdiv, kWrites);
   def(

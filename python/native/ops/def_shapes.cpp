@@ -65,10 +65,8 @@ void def_views() {
   def("torch.broadcast_tensors", "*tensors", broadcast_tensors);
   def("flatten", "input, start_dim=0, end_dim=-1", flatten, Trait::MayReturnSelf);
   def("ravel", "input", [](In x) { return reshape(contiguous(x), {x.numel()}); });
-  def(
-      "torch.atleast_1d", "tensor", [](In x) { return with_rank(x, 1); }, Trait::MayReturnSelf);
-  def(
-      "torch.atleast_2d", "tensor", [](In x) { return with_rank(x, 2); }, Trait::MayReturnSelf);
+  def("torch.atleast_1d", "tensor", [](In x) { return with_rank(x, 1); }, Trait::MayReturnSelf);
+  def("torch.atleast_2d", "tensor", [](In x) { return with_rank(x, 2); }, Trait::MayReturnSelf);
   def("unflatten", "input, dim, sizes", unflatten);
   def("squeeze", "input", squeeze_all);
   def("squeeze", "input, dim", squeeze_one);

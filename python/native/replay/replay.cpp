@@ -35,10 +35,8 @@ void bind_replay(nb::module_& module) {
       .def(
           "__init__", [](Runner* self, nb::handle replay) { new (self) Runner(to_replay(replay)); },
           arg("replay").none())
-      .def("call",
-           [](Runner& runner, nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
-             return runner.call({function, args, kwargs});
-           })
+      .def("call", [](Runner& runner, nb::handle function, const nb::tuple& args,
+                      const nb::dict& kwargs) { return runner.call({function, args, kwargs}); })
       .def("runs_natively",
            [](const Runner&, const nb::tuple& args, const nb::dict& kwargs) {
              return Call::current() == nullptr && !obstacle(args, kwargs);

@@ -7,7 +7,7 @@ namespace finegrad {
 [[gnu::flatten]] History::History(std::span<const Tensor> outputs, uint64_t horizon)
     : horizon_(horizon) {
   met_.reserve(64);
-  const auto meet = [&](Node * node) __attribute__((always_inline)) {
+  const auto meet = [&](Node* node) __attribute__((always_inline)) {
     if (node == nullptr || has_met(*node)) return;
     node->scratch = static_cast<uint32_t>(met_.size());
     const Met met{node, ends_at(*node) ? 0 : node->order + 1};

@@ -37,9 +37,8 @@ void for_each_line(const Array& out, const Array& in, const F& f) {
       f(to + i * patches[0].columns.stride, from + i * patches[1].columns.stride);
     }
   };
-  nest.share(4 * last_axis(in).count, [&](const Nest<2>& part) {
-    part.for_each_tile({1, part.loops[0].size}, run_row);
-  });
+  nest.share(4 * last_axis(in).count,
+             [&](const Nest<2>& part) { part.for_each_tile({1, part.loops[0].size}, run_row); });
 }
 
 template <class T, class Better>

@@ -34,14 +34,14 @@ template <class T>
 concept OperandLike = TensorLike<T> || std::is_arithmetic_v<T> || std::same_as<T, Scalar>;
 // Two tensors, or a tensor and a number.
 template <class X, class Y>
-concept OperandPair = OperandLike<X> && OperandLike<Y> &&(TensorLike<X> || TensorLike<Y>);
+concept OperandPair = OperandLike<X> && OperandLike<Y> && (TensorLike<X> || TensorLike<Y>);
 
 // Inlined, so that a trace can tell the caller's lines apart by return address.
 #define FINEGRAD_UNARY(Enum, name, ...) \
   [[gnu::always_inline]] inline Tensor name(const Tensor& x) { return apply(Op::Enum, x); }
 #define FINEGRAD_FUNCTION(Enum, name)                                         \
   template <class X, class Y>                                                 \
-  requires OperandPair<X, Y>                                                  \
+    requires OperandPair<X, Y>                                                \
   __attribute__((always_inline)) inline Tensor name(const X& x, const Y& y) { \
     return apply(Op::Enum, x, y);                                             \
   }

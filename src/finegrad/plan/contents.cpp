@@ -37,9 +37,8 @@ void Contents::patch(Id buffer, const Layout& layout, int64_t offset, const Plac
   int64_t* next = indices_.data();
   builder_.graph.pattern(source).for_each([&](int64_t index) { *next++ = index; });
   next = indices_.data();
-  for_each_offset(layout->sizes, layout->strides, offset, [&](int64_t at) {
-    state.patches[at] = {store, static_cast<int32_t>(*next++)};
-  });
+  for_each_offset(layout->sizes, layout->strides, offset,
+                  [&](int64_t at) { state.patches[at] = {store, static_cast<int32_t>(*next++)}; });
 }
 
 bool Contents::is_run(Id buffer) const {

@@ -159,7 +159,7 @@ class Planner {
     block.votes = std::max(block.votes + votes, kNever);
   }
 
-  void cast_vote(const Batch& batch, Id slot, Place Operand::*part, int64_t vote) {
+  void cast_vote(const Batch& batch, Id slot, Place Operand::* part, int64_t vote) {
     const auto place = [&](Id lane) -> const Place& {
       return graph_.all(graph_.tasks[lane])[slot].*part;
     };

@@ -43,7 +43,7 @@ Axis Lowering::axis(std::vector<int64_t> positions) {
   return {count, stride, nullptr};
 }
 
-Spread Lowering::spread(const Batch& batch, Id slot, Place Operand::*part) {
+Spread Lowering::spread(const Batch& batch, Id slot, Place Operand::* part) {
   const auto place = [&](Id lane) -> const Place& {
     return graph.all(graph.tasks[lane])[slot].*part;
   };

@@ -18,7 +18,7 @@ bool is_shared(const MatrixStream& matrix) {
 }
 
 // Lays the lanes end to end along one side.
-void absorb_lanes(Lowering& lowering, MatrixStream& matrix, Axis MatrixStream::*side) {
+void absorb_lanes(Lowering& lowering, MatrixStream& matrix, Axis MatrixStream::* side) {
   Axis& along = matrix.*side;
   std::vector<int64_t> positions;
   positions.reserve(matrix.lanes.count * along.count);

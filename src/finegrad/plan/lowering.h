@@ -28,7 +28,7 @@ class Lowering {
   Write write(const Batch& batch) const {
     return batch.overwrites ? Write::Store : task(batch).write;
   }
-  Spread spread(const Batch& batch, Id slot, Place Operand::*part = &Operand::data);
+  Spread spread(const Batch& batch, Id slot, Place Operand::* part = &Operand::data);
   // By a stride if the positions are evenly spaced from 0, and otherwise by a table.
   Axis axis(std::vector<int64_t> positions);
   // Whether no two lanes write the same element of the first output.

@@ -26,7 +26,7 @@ constexpr std::string_view name_of(DType dtype) {
 
 template <class T>
 concept Element = std::same_as<T, bool> || std::same_as<T, int32_t> || std::same_as<T, int64_t> ||
-    std::same_as<T, float> || std::same_as<T, double>;
+                  std::same_as<T, float> || std::same_as<T, double>;
 
 template <Element T>
 inline constexpr DType dtype_of = std::same_as<T, bool>      ? DType::Bool

@@ -29,9 +29,7 @@ const std::vector<Body> kBodies = {
     [](const Tensor& x) {
       return pow(x[{tensor<int64_t>({1, 1, 0}), tensor<int64_t>({2, 2, -1})}], 3);
     },
-    [](const Tensor& x) {
-      return square(cat(Tensors{x, stack(Tensors{x[2], sin(x[0])})}));
-    },
+    [](const Tensor& x) { return square(cat(Tensors{x, stack(Tensors{x[2], sin(x[0])})})); },
     [](const Tensor& x) { return where(x > 1, x * x, diagonal(x)[1]); },
     [](const Tensor& x) {
       Tensor state = clone(x);

@@ -51,9 +51,10 @@ struct LeanStep {
   template <class P>
   HWY_INLINE P value(int64_t i) const {
     if constexpr (kOp == Op::Copy) {
-      return read<kUniform != 0, P>(x, i);
+      return read < kUniform != 0, P > (x, i);
     } else {
-      return Value<kOp>::of(read<(kUniform & 1) != 0, P>(x, i), read<(kUniform & 2) != 0, P>(y, i));
+      return Value<kOp>::of(read < (kUniform & 1) != 0, P > (x, i), read < (kUniform & 2) != 0,
+                            P > (y, i));
     }
   }
   template <class P>
