@@ -59,8 +59,8 @@ Leaf* as_leaf(const Node* node) {
 }
 
 std::vector<Component> components(std::span<const Tensor> outputs, uint64_t horizon) {
-  const History history(outputs, horizon);
-  const std::vector<Node*>& nodes = history.nodes();
+  History history(outputs, horizon);
+  const std::vector<History::Entry>& nodes = history.entries();
   std::vector<int32_t> parent(nodes.size());
   std::iota(parent.begin(), parent.end(), 0);
   const auto top = [&](int32_t at) {
@@ -68,18 +68,13 @@ std::vector<Component> components(std::span<const Tensor> outputs, uint64_t hori
     return at;
   };
   std::vector<std::pair<int32_t, int32_t>> uses;  // (user, leaf)
-  for (Node* node : nodes) {
-    const int32_t user = history.find(node);
-    if (history.ends_at(*node)) {
-      uses.emplace_back(user, user);
-      continue;
-    }
-    for (const Edge& edge : node->edges()) {
-      if (!edge.node) continue;
-      const int32_t operand = history.find(edge.node.get());
+  for (int32_t user = 0; user < std::ssize(nodes); ++user) {
+    if (nodes[user].order == 0) uses.emplace_back(user, user);
+    for (const int32_t operand : history.operands(nodes[user])) {
+      if (operand < 0) continue;
       // One output is one part, so its leaves may as well join it.
-      if (outputs.size() == 1 || !history.ends_at(*edge.node)) {
-        parent[top(user)] = top(operand);
+      if (outputs.size() == 1 || nodes[operand].order != 0) {
+        parent[top(operand)] = top(user);
       } else {
         uses.emplace_back(user, operand);
       }
@@ -101,7 +96,7 @@ std::vector<Component> components(std::span<const Tensor> outputs, uint64_t hori
   std::ranges::sort(uses);
   uses.erase(std::unique(uses.begin(), uses.end()), uses.end());
   for (const auto& [part, leaf] : uses) {
-    if (part >= 0) parts[part].leaves.emplace_back(nodes[leaf]);
+    if (part >= 0) parts[part].leaves.emplace_back(nodes[leaf].node);
   }
   return parts;
 }

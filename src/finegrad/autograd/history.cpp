@@ -3,56 +3,75 @@
 #include <algorithm>
 
 namespace finegrad {
+namespace {
 
-[[gnu::flatten]] History::History(std::span<const Tensor> outputs, uint64_t horizon)
-    : horizon_(horizon) {
-  met_.reserve(64);
+// Room that costs nothing until it is touched, and spares most lists from being copied.
+constexpr size_t kReserved = 2048;
+
+}  // namespace
+
+[[gnu::flatten]] History::History(std::span<const Tensor> outputs, uint64_t horizon) {
+  entries_.reserve(kReserved);
+  operands_.reserve(2 * kReserved);
+  uint32_t count = 0;
   const auto meet = [&](Node* node) __attribute__((always_inline)) {
-    if (node == nullptr || has_met(*node)) return;
-    node->scratch = static_cast<uint32_t>(met_.size());
-    const Met met{node, ends_at(*node) ? 0 : node->order + 1};
-    met_.push_back(met);
+    if (node == nullptr) return -1;
+    if (node->scratch >= count || entries_[node->scratch].node != node) {
+      entries_.emplace_back().node = node;
+      __builtin_prefetch(node + 1);
+      node->scratch = count++;
+    }
+    return static_cast<int32_t>(node->scratch);
   };
   for (const Tensor& output : outputs) {
     if (output.defined()) meet(output.root().node.get());
   }
-  for (size_t next = 0; next < met_.size(); ++next) {
-    edge_count_ += met_[next].node->edge_count;
-    if (met_[next].order == 0) continue;
-    for (const Edge& edge : met_[next].node->edges()) meet(edge.node.get());
-  }
-  sort();
-}
-
-// The ends may be of any age. The rest usually have nearly consecutive numbers, which sort by
-// placing.
-void History::sort() {
-  positions_.resize(met_.size());
-  nodes_.resize(met_.size());
-  int32_t count = 0;
-  const auto append = [&](int32_t index) {
-    positions_[index] = count;
-    nodes_[count++] = met_[index].node;
-  };
   uint64_t oldest = ~uint64_t{0};
   uint64_t newest = 0;
-  for (int32_t i = 0; i < std::ssize(met_); ++i) {
-    const uint64_t order = met_[i].order;
-    if (order == 0) append(i);
-    if (order != 0) oldest = std::min(oldest, order);
-    newest = std::max(newest, order);
+  uint32_t edges = 0;
+  for (uint32_t next = 0; next < count; ++next) {
+    Entry& entry = entries_[next];
+    Node& node = *entry.node;
+    entry.has_extras = node.extras != nullptr;
+    if (node.edge_count == 0 || node.order < horizon) {
+      sequence_.push_back(static_cast<int32_t>(next));
+      continue;
+    }
+    entry.order = node.order + 1;
+    entry.edge_count = node.edge_count;
+    entry.first_edge = edges;
+    edges += node.edge_count;
+    oldest = std::min(oldest, entry.order);
+    newest = std::max(newest, entry.order);
+    int32_t none = -1;
+    for (const Edge& edge : node.edges()) {
+      const int32_t operand = meet(edge.node.get());
+      operands_.push_back(operand);
+      none &= operand;
+    }
+    if (none < 0 || (node.extras && node.extras->hooks)) plain_ = false;
   }
-  if (newest == 0) return;
-  const bool by_placing = newest - oldest < 8 * met_.size();
-  std::vector<int32_t> inner(by_placing ? newest - oldest + 1 : 0, -1);
-  for (int32_t i = 0; i < std::ssize(met_); ++i) {
-    if (met_[i].order == 0) continue;
-    (by_placing ? inner[met_[i].order - oldest] : inner.emplace_back()) = i;
+  if (newest != 0) sort(oldest, newest);
+}
+
+// The orders are usually nearly consecutive, and then sort by placing.
+void History::sort(uint64_t oldest, uint64_t newest) {
+  const auto ends = std::ssize(sequence_);
+  const auto count = static_cast<int32_t>(entries_.size());
+  if (newest - oldest >= 8 * entries_.size()) {
+    for (int32_t i = 0; i < count; ++i) {
+      if (entries_[i].order != 0) sequence_.push_back(i);
+    }
+    std::sort(sequence_.begin() + ends, sequence_.end(),
+              [&](int32_t a, int32_t b) { return entries_[a].order < entries_[b].order; });
+    return;
   }
-  if (!by_placing) std::ranges::sort(inner, {}, [&](int32_t i) { return met_[i].order; });
-  for (const int32_t i : inner) {
-    if (i >= 0) append(i);
+  sequence_.resize(ends + newest - oldest + 1, -1);
+  int32_t* places = sequence_.data() + ends;
+  for (int32_t i = 0; i < count; ++i) {
+    if (entries_[i].order != 0) places[entries_[i].order - oldest] = i;
   }
+  if (sequence_.size() != entries_.size()) std::erase(sequence_, -1);
 }
 
 }  // namespace finegrad

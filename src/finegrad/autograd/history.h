@@ -1,4 +1,4 @@
-// The nodes behind some tensors, oldest first.
+// The nodes behind some tensors, numbered in the order in which they were found.
 #pragma once
 
 #include <span>
@@ -10,36 +10,42 @@ namespace finegrad {
 
 class History {
  public:
+  // What a pass over the history mostly needs, so that it can leave the node out of the cache.
+  struct Entry {
+    Node* node;
+    uint64_t order;       // the node's plus 1, or 0 where the history ends
+    uint32_t first_edge;  // in `operands`
+    uint32_t edge_count;  // 0 where the history ends
+    bool has_extras;      // as every leaf that keeps a gradient has
+  };
+
   // Does not look behind nodes whose order is below `horizon`.
   explicit History(std::span<const Tensor> outputs, uint64_t horizon = 0);
 
-  // Whether the history ends at this node. Such nodes come first, in no order.
-  bool ends_at(const Node& node) const { return node.edge_count == 0 || node.order < horizon_; }
+  const std::vector<Entry>& entries() const { return entries_; }
+  // The nodes' numbers: first those at which the history ends, then the others from the oldest on.
+  const std::vector<int32_t>& sequence() const { return sequence_; }
+  // Whether every other node has an edge to some node, and no hook: all then lead to an end.
+  bool is_plain() const { return plain_; }
+  // For each of an entry's edges, the number of its node or -1.
+  std::span<int32_t> operands(const Entry& entry) {
+    return {operands_.data() + entry.first_edge, entry.edge_count};
+  }
 
-  const std::vector<Node*>& nodes() const { return nodes_; }
-  size_t edge_count() const { return edge_count_; }
-
-  // A node's position, or -1. Holds only until another history meets the node.
+  // A node's number, or -1. Holds only until another history meets the node.
   int32_t find(const Node* node) const {
-    return node != nullptr && has_met(*node) ? positions_[node->scratch] : -1;
+    const bool here =
+        node != nullptr && node->scratch < entries_.size() && entries_[node->scratch].node == node;
+    return here ? static_cast<int32_t>(node->scratch) : -1;
   }
 
  private:
-  struct Met {
-    Node* node;
-    uint64_t order;  // 0 where the history ends
-  };
+  void sort(uint64_t oldest, uint64_t newest);
 
-  bool has_met(const Node& node) const {
-    return node.scratch < met_.size() && met_[node.scratch].node == &node;
-  }
-  void sort();
-
-  uint64_t horizon_;
-  size_t edge_count_ = 0;
-  std::vector<Met> met_;  // a node's `scratch` is its place here
-  std::vector<int32_t> positions_;
-  std::vector<Node*> nodes_;
+  bool plain_ = true;
+  std::vector<Entry> entries_;
+  std::vector<int32_t> operands_;
+  std::vector<int32_t> sequence_;
 };
 
 }  // namespace finegrad

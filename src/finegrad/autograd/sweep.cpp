@@ -23,6 +23,20 @@ Lineage parent_of(Lineage lineage) {
   return lineage & ((Lineage{1} << last) - 1);
 }
 
+void prefetch_lines(const void* start) {
+  const auto* bytes = static_cast<const char*>(start);
+  __builtin_prefetch(bytes);
+  __builtin_prefetch(bytes + 64);
+  __builtin_prefetch(bytes + 128);
+}
+
+// Asks the cache for a node far ahead, and for the first saved values of one that it has by now.
+void prefetch(const Node& far, Node& near) {
+  prefetch_lines(&far);
+  if (near.saved_count != 0 && near.saved()[0].storage)
+    prefetch_lines(near.saved()[0].storage.get());
+}
+
 [[gnu::noinline]] void keep_gradient(const Node& leaf, Ref<Root> buffer) {
   Tensor& kept = as_leaf(&leaf)->grad;
   const bool exclusive = is_exclusive(*buffer);
@@ -38,7 +52,7 @@ Sweep::Sweep(std::span<const Tensor> outputs, std::optional<std::span<const Edge
       asked_(asked),
       retain_(options.retain_graph || options.create_graph),
       history_(outputs, horizon_of(asked)),
-      flags_(history_.nodes().size()) {
+      flags_(history_.entries().size()) {
   gradients_.create_graph = options.create_graph;
   gradients_.recorded = options.create_graph || recorder != nullptr;
   gradients_.buffers.resize(flags_.size());
@@ -94,24 +108,33 @@ void Sweep::watch_hooks(int32_t position, const Node& node) {
   }
 }
 
+// Turns the number of each edge's node into the slot that its gradient goes to.
 void Sweep::connect() {
-  targets_.resize(history_.edge_count());
-  int32_t* next = targets_.data();
   Flags* const all_flags = flags_.data();
-  int32_t position = 0;
-  for (Node* node : history_.nodes()) {
+  // Usually all ends are asked for. Then every node runs, and each edge leads to its node's slot.
+  bool everything = history_.is_plain() && gradients_.buffers.size() == flags_.size();
+  for (const int32_t position : history_.sequence()) {
+    const History::Entry& entry = history_.entries()[position];
+    if (everything && entry.order != 0) {
+      all_flags[position] |= kNeeded | kRuns;
+      continue;
+    }
     Flags flags = all_flags[position];
-    if (!asked_ && node->is_leaf()) flags |= kNeeded;
-    for (const Edge& edge : node->edges()) {
-      int32_t target = history_.find(edge.node.get());
-      if (target >= 0 && (all_flags[target] & (kNeeded | kTapped)) != kNeeded)
-        target = route(target, edge.lineage);
-      *next++ = target;
-      if (target != Gradients::kUnwanted) flags |= kNeeded | kRuns;
+    const std::span<int32_t> targets = history_.operands(entry);
+    for (int32_t& target : targets) {
+      if (target < 0) continue;
+      if ((all_flags[target] & (kNeeded | kTapped)) != kNeeded) {
+        target = route(target, entry.node->edges()[&target - targets.data()].lineage);
+        if (target == Gradients::kUnwanted) continue;
+      }
+      flags |= kNeeded | kRuns;
     }
     all_flags[position] = flags;
-    if (node->extras || (flags & kTapped) != 0) watch_hooks(position, *node);
-    ++position;
+    if (entry.has_extras || (flags & kTapped) != 0) {
+      if (!asked_ && entry.node->is_leaf()) all_flags[position] |= kNeeded;
+      watch_hooks(position, *entry.node);
+    }
+    everything = everything && (all_flags[position] & (kNeeded | kTapped)) == kNeeded;
   }
 }
 
@@ -186,17 +209,20 @@ void Sweep::run_hooks(int32_t slot, Node& node, Lineage lineage) {
   }
   const GradMode mode(gradients_.create_graph);
   seed(seeds);
-  const int32_t* targets = targets_.data() + targets_.size();
-  for (auto position = static_cast<int32_t>(flags_.size()) - 1; position >= 0; --position) {
-    Node& node = *history_.nodes()[position];
-    targets -= node.edge_count;
+  const std::vector<int32_t>& sequence = history_.sequence();
+  for (auto next = sequence.rbegin(); next != sequence.rend(); ++next) {
+    const int32_t position = *next;
+    const History::Entry& entry = history_.entries()[position];
+    Node& node = *entry.node;
+    if (sequence.rend() - next > 4)
+      prefetch(*history_.entries()[next[4]].node, *history_.entries()[next[2]].node);
     const Flags flags = flags_[position];
     if ((flags & kWatched) != 0) run_watches(position, node);
     if (!gradients_.products.empty()) gradients_.products.flush(gradients_, position);
     Ref<Root>& buffer = gradients_.buffers[position];
     if (!buffer && (node.size != 0 || !gradients_.parcels.contains(position))) continue;
     if ((flags & kRuns) != 0) {
-      run_rule(position, node, targets);
+      run_rule(position, node, history_.operands(entry).data());
     } else if (!asked_ && node.is_leaf()) {
       keep_gradient(node, std::move(buffer));
     }

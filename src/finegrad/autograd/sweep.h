@@ -52,7 +52,6 @@ class Sweep {
   bool retain_;
   History history_;
   std::vector<Flags> flags_;
-  std::vector<int32_t> targets_;  // a slot for each edge of each node, in order
   std::vector<int32_t> output_slots_;
   std::unordered_map<int32_t, Watches> watches_;
   Gradients gradients_;

@@ -7,7 +7,7 @@ namespace finegrad {
 TapeImage::TapeImage(std::span<const Tensor> outputs, std::span<const Ref<Node>> sources,
                      uint64_t horizon, Recorder& traced) {
   const History history(outputs, horizon);
-  std::vector<Id> numbers(history.nodes().size(), kNoId);
+  std::vector<Id> numbers(history.entries().size(), kNoId);
   for (Id i = 0; i < sources.size(); ++i) numbers[history.find(sources[i].get())] = i;
 
   IdTable buffer_ids;
@@ -25,8 +25,9 @@ TapeImage::TapeImage(std::span<const Tensor> outputs, std::span<const Ref<Node>>
   };
 
   records_.reserve(numbers.size());
-  for (Node* node : history.nodes()) {
-    Id& number = numbers[history.find(node)];
+  for (const int32_t position : history.sequence()) {
+    Node* node = history.entries()[position].node;
+    Id& number = numbers[position];
     if (number != kNoId) continue;
     if (node->order < horizon) {
       traced.refuse("its result has the history of a tensor that is not one of its inputs");

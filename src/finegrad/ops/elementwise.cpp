@@ -56,10 +56,21 @@ template <int kArity>
   return result;
 }
 
+// Looking up a thread's variable may be a call, so it is done once, while few registers are in use.
+struct ThreadState {
+  pool::SmallCache* cache = &pool::small_cache;
+  bool grad_enabled = modes.grad_enabled;
+
+  ThreadState() { asm volatile("" : "+r"(cache), "+r"(grad_enabled)); }
+};
+
 // Both operands have the dtype in which `op` computes. Nearly every op of a loop ends here, on
 // short rows or single numbers, so all that those need is inlined.
 template <int kArity>
-[[gnu::flatten]] Tensor compute(Op op, const Tensor& x, const Tensor& y) {
+[[gnu::always_inline]] inline Tensor compute(Op op, const Tensor& x, const Tensor& y,
+                                             ThreadState thread) {
+  if (recorder != nullptr) return strided<kArity>(op, x, y);
+  const auto [cache, grad_enabled] = thread;
   const LayoutData& left = *x.layout();
   const LayoutData& right = *y.layout();
   unsigned uniform = 0;
@@ -74,26 +85,34 @@ template <int kArity>
   }
   const Layout& layout = (uniform == 1 ? y : x).layout();
   const int64_t count = layout->numel;
-  if (!layout->plain || count > kSingleThreaded || recorder != nullptr)
-    return strided<kArity>(op, x, y);
+  if (!layout->plain || count > kSingleThreaded) return strided<kArity>(op, x, y);
 
   const DType dtype = x.dtype();
   const int64_t item = size_of(dtype);
-  Ref<Storage> storage = make_storage(output_type(op, dtype), count);
+  Ref<Storage> storage = make_storage(output_type(op, dtype), count, *cache);
   kernels::active.map[static_cast<int>(op)][static_cast<int>(dtype)](
       storage->data, x.storage().data + x.offset() * item,
       kArity == 2 ? y.storage().data + y.offset() * item : nullptr, nullptr, count, uniform);
-  Ref<Node> node =
-      records(x, y) ? elementwise_node<kArity>(op, *storage, layout, x, y) : Ref<Node>();
-  return {make_root(std::move(storage), std::move(node), 0), layout};
+  Ref<Node> node = grad_enabled && (x.requires_grad() || y.requires_grad())
+                       ? elementwise_node<kArity>(op, *storage, layout, x, y, *cache)
+                       : Ref<Node>();
+  return {make_root(std::move(storage), std::move(node), 0, *cache), layout};
 }
 
-Tensor unary(Op op, const Tensor& x) { return compute<1>(op, x, x); }
-Tensor binary(Op op, const Tensor& x, const Tensor& y) { return compute<2>(op, x, y); }
+[[gnu::flatten, gnu::noinline]] Tensor unary(Op op, const Tensor& x) {
+  return compute<1>(op, x, x, {});
+}
+[[gnu::flatten, gnu::noinline]] Tensor binary(Op op, const Tensor& x, const Tensor& y) {
+  return compute<2>(op, x, y, {});
+}
 
 [[gnu::noinline]] Tensor promoted(Op op, const Tensor& x, const Tensor& y) {
   const DType dtype = compute_type(op, result_type(x, y));
   return binary(op, to(x, dtype), to(y, dtype));
+}
+
+[[gnu::noinline]] Tensor promoted(Op op, const Tensor& x) {
+  return unary(op, to(x, compute_type(op, x.dtype())));
 }
 
 bool computes_in(Op op, DType dtype) {
@@ -138,14 +157,16 @@ DType result_type(const Tensor& x, Scalar y) {
   return is_floating(y.dtype()) ? modes.default_float : DType::Int64;
 }
 
-Tensor apply(Op op, const Tensor& x) {
+[[gnu::flatten]] Tensor apply(Op op, const Tensor& x) {
+  const ThreadState thread;
   FINEGRAD_NOTE_CALLER();
-  return computes_in(op, x.dtype()) ? unary(op, x) : unary(op, to(x, compute_type(op, x.dtype())));
+  return computes_in(op, x.dtype()) ? compute<1>(op, x, x, thread) : promoted(op, x);
 }
 
-Tensor apply(Op op, const Tensor& x, const Tensor& y) {
+[[gnu::flatten]] Tensor apply(Op op, const Tensor& x, const Tensor& y) {
+  const ThreadState thread;
   FINEGRAD_NOTE_CALLER();
-  return x.dtype() == y.dtype() && computes_in(op, x.dtype()) ? binary(op, x, y)
+  return x.dtype() == y.dtype() && computes_in(op, x.dtype()) ? compute<2>(op, x, y, thread)
                                                               : promoted(op, x, y);
 }
 

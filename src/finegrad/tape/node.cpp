@@ -2,6 +2,7 @@
 
 #include "finegrad/tape/modes.h"
 #include "finegrad/tape/node_block.h"
+#include "finegrad/tensor/storage_block.h"
 #include "finegrad/trace/recorder.h"
 
 namespace finegrad {
@@ -9,7 +10,7 @@ namespace finegrad {
 constinit thread_local Modes modes = {};
 constinit std::atomic<uint64_t> node_clock = 0;
 
-uint64_t Node::now() { return node_clock.fetch_add(1, std::memory_order_relaxed); }
+uint64_t Node::now() { return tick(); }
 
 Ref<Node> Node::make(const Rule& rule, size_t edges, size_t saved) {
   Node* node = make_bare_node(rule, edges, saved);
@@ -20,7 +21,8 @@ Ref<Node> Node::make(const Rule& rule, size_t edges, size_t saved) {
 }
 
 // A dead node has no use for its rule, so that field links those that wait to be freed.
-void Node::destroy(Node* node) noexcept {
+[[gnu::flatten]] void Node::destroy(Node* node) noexcept {
+  pool::SmallCache& cache = pool::small_cache;
   node->rule = nullptr;
   while (node != nullptr) {
     auto* waiting = reinterpret_cast<Node*>(const_cast<Rule*>(node->rule));
@@ -34,7 +36,7 @@ void Node::destroy(Node* node) noexcept {
     for (Saved& slot : node->saved()) slot.~Saved();
     const size_t bytes = node_bytes(node->edge_count, node->saved_count);
     node->~Node();
-    pool::release(node, bytes);
+    pool::release(node, bytes, cache);
     node = waiting;
   }
 }
@@ -49,8 +51,12 @@ Ref<Root> Root::make(Ref<Storage> storage, Ref<Node> node, int64_t origin) {
 }
 
 void Root::destroy(Root* root) noexcept {
-  root->~Root();
-  pool::release(root, sizeof(Root));
+  pool::SmallCache& cache = pool::small_cache;
+  if (Storage* storage = root->storage.release(); --storage->refs == 0)
+    destroy_storage(storage, cache);
+  Node* node = root->node.release();
+  pool::release(root, sizeof(Root), cache);
+  if (node != nullptr && --node->refs == 0) Node::destroy(node);
 }
 
 }  // namespace finegrad

@@ -19,10 +19,6 @@ Ref<Storage> Storage::borrow(void* data, DType dtype, int64_t size,
   return storage;
 }
 
-void Storage::destroy(Storage* storage) noexcept {
-  const size_t bytes = block_size(storage->dtype, storage->lent ? 0 : storage->size);
-  storage->~Storage();
-  pool::release(storage, bytes);
-}
+void Storage::destroy(Storage* storage) noexcept { destroy_storage(storage); }
 
 }  // namespace finegrad

@@ -56,19 +56,16 @@ struct DerivativeStep {
   }
 };
 
-// A step that knows that no operand is uniform, and whether it adds.
-template <class Formula, class T, bool kAdd>
-struct LeanStep {
-  T* out;
-  const T *g, *x, *y, *r;
-
-  template <class P>
-  HWY_INLINE void at(int64_t i) const {
+// For whole vectors, with no operand uniform.
+template <class Formula, bool kAdd, class T>
+HWY_INLINE void run_vectors(T* out, const T* g, const T* x, const T* y, const T* r, int64_t n) {
+  using P = Pack<T, kFull<T>>;
+  for (int64_t i = 0; i < n; i += kFull<T>) {
     const P value =
         Formulas<P>::of(Formula(), P::load(g + i), P::load(x + i), P::load(y + i), P::load(r + i));
     (kAdd ? P::load(out + i) + value : value).store(out + i);
   }
-};
+}
 
 // The formulas that do so little that the general step's own instructions would slow them.
 template <Op kOp, int kOperand>
@@ -78,20 +75,11 @@ constexpr bool is_cheap(Which<kOp, kOperand> /*formula*/) {
 }
 
 template <class Formula, class T>
-void derivative(void* out, const DerivativeArgs& args, int64_t n, bool add) {
+HWY_NOINLINE void any_derivative(void* out, const DerivativeArgs& args, int64_t n, bool add) {
   // What the formula ignores may be null. `out` stands in for it, and the compiler drops the loads.
   const auto readable = [out](const void* data) {
     return static_cast<const T*>(data != nullptr ? data : out);
   };
-  if constexpr (is_cheap(Formula())) {
-    if (args.uniform == 0) {
-      auto* to = static_cast<T*>(out);
-      const auto* g = static_cast<const T*>(args.g);
-      const T *x = readable(args.x), *y = readable(args.y), *r = readable(args.r);
-      if (add) return for_each_pack<T>(0, n, LeanStep<Formula, T, true>{to, g, x, y, r});
-      return for_each_pack<T>(0, n, LeanStep<Formula, T, false>{to, g, x, y, r});
-    }
-  }
   const DerivativeStep<Formula, T> step{static_cast<T*>(out),
                                         readable(args.g),
                                         {readable(args.x), args.uniform & 1},
@@ -99,6 +87,23 @@ void derivative(void* out, const DerivativeArgs& args, int64_t n, bool add) {
                                         readable(args.r),
                                         add};
   for_each_pack<T>(0, n, step);
+}
+
+template <class Formula, class T>
+void derivative(void* out, const DerivativeArgs& args, int64_t n, bool add) {
+  if constexpr (is_cheap(Formula())) {
+    if (args.uniform == 0 && n % kFull<T> == 0) {
+      auto* to = static_cast<T*>(out);
+      const auto row = [to](const void* data) {
+        return data != nullptr ? static_cast<const T*>(data) : to;
+      };
+      const T *g = static_cast<const T*>(args.g), *x = row(args.x), *y = row(args.y),
+              *r = row(args.r);
+      return add ? run_vectors<Formula, true>(to, g, x, y, r, n)
+                 : run_vectors<Formula, false>(to, g, x, y, r, n);
+    }
+  }
+  any_derivative<Formula, T>(out, args, n, add);
 }
 
 template <Op kOp, int kOperand>
