@@ -8,6 +8,8 @@ namespace {
 
 constexpr Id kLargestGroup = 48;
 constexpr Id kSeveral = kNoId - 1;
+// From this many elements on, a second pass over an operand costs more than anything else.
+constexpr int64_t kLargePass = 65536;
 
 bool is_elementwise(const Task& task) {
   return task.kind != Kind::Product && task.kind != Kind::Call;
@@ -76,6 +78,13 @@ class Fuser {
       for (const Operand& input : graph_.inputs_of(task)) note_read(at, input);
       for (const Operand& out : graph_.outputs_of(task)) next_write_[out.data.value] = at;
     }
+    for (Id at = 1; at < root_.size(); ++at) {
+      if (!shares_a_pass(at - 1, at)) continue;
+      Id* end = &next_[at - 1];
+      while (*end != kNoId) end = &next_[*end];
+      *end = at;
+      root_[at] = at - 1;
+    }
   }
 
   void rewrite() {
@@ -139,6 +148,31 @@ class Fuser {
       if ((other.site == task.site && other.op == task.op) || ++size == kLargestGroup) return kNoId;
     }
     return overwritten ? kNoId : root;
+  }
+
+  // Whether a lone task that makes a large result can run in the group just before it, which reads
+  // one of the same operands: both gradients of a product then read the incoming one once.
+  bool shares_a_pass(Id root, Id at) const {
+    const Task& task = graph_.tasks[at];
+    const Task& last = graph_.tasks[root];
+    if (root_[root] != root || root_[at] != at || next_[at] != kNoId || task.kind != Kind::Map ||
+        last.kind != Kind::Map)
+      return false;
+    const Place& out = graph_.outputs_of(task)[0].data;
+    const Place& other = graph_.outputs_of(last)[0].data;
+    const Value& value = graph_.values[out.value];
+    if (value.size < kLargePass || value.cell || !value.kept ||
+        readers_[out.value].group != kNoId ||
+        !(graph_.pattern(out).layout->sizes == graph_.pattern(other).layout->sizes)) {
+      return false;
+    }
+    bool waits = false;
+    graph_.for_each_read(task, [&](const Place& place) { waits |= place.value == other.value; });
+    for (Id member = root; member != kNoId && !waits; member = next_[member]) {
+      const std::span<const Operand> inputs = graph_.inputs_of(graph_.tasks[member]);
+      if (std::ranges::find_first_of(inputs, graph_.inputs_of(task)) != inputs.end()) return true;
+    }
+    return false;
   }
 
   Id argument(const Operand& input) {

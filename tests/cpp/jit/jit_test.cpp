@@ -191,6 +191,17 @@ TEST(Jit, DifferentiatesTwiceAfterAReplay) {
   EXPECT_TRUE(jitted.replayed());
 }
 
+TEST(Jit, GivesBothGradientsOfALargeProductInOnePass) {
+  auto scale = jit([](const Tensor& x, const Tensor& gate) { return x * gate; });
+  for (unsigned call = 0; call < 4; ++call) {
+    const Tensors leaves = {sample_leaf({70, 1000}, call), sample_leaf({70, 1}, call + 9)};
+    const Tensors found = gradients(scale(leaves[0], leaves[1]), leaves);
+    const Tensors wanted = gradients(leaves[0] * leaves[1], leaves);
+    for (size_t i = 0; i < 2; ++i) expect_close(found[i], wanted[i], 1e-9);
+  }
+  EXPECT_EQ(scale.plan()->backward_summary().steps, 2);  // after a fill of the gate's with zeros
+}
+
 TEST(Jit, PlansOnlyTheGradientsAskedFor) {
   Jitted<Loop> jitted(running_sum);
   const auto [x, w, k] = Arguments(0);

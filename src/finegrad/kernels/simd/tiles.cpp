@@ -83,6 +83,7 @@ class Mover {
   using Base = typename Move::Base;
   using Tile = typename Move::Tile;
   static constexpr int kSide = kSquare<T>;
+  static constexpr int64_t kFarStride = 128;
 
  public:
   static HWY_INLINE void move(Base base, Tile tile, const Axis& rows, const Axis& columns) {
@@ -96,6 +97,21 @@ class Mover {
     run_row<T>(n, Move::contiguous(base, tile));
   }
 
+  // A column of a wide matrix is usually followed by its neighbours, which no hardware foresees. So
+  // each column fetches the next cache line for its share of the rows.
+  static HWY_NOINLINE void column(Base base, Tile tile, int64_t n, int64_t stride) {
+    constexpr int64_t kPerLine = 64 / sizeof(T);
+    const auto share =
+        static_cast<int64_t>(reinterpret_cast<uintptr_t>(base) / sizeof(T) % kPerLine);
+    int64_t i = 0;
+    for (; i + kPerLine <= n; i += kPerLine) {
+      __builtin_prefetch(base + (i + share) * stride + kPerLine, 0, 2);
+#pragma GCC unroll 8
+      for (int64_t j = i; j < i + kPerLine; ++j) Move::element(base + j * stride, tile + j);
+    }
+    for (; i < n; ++i) Move::element(base + i * stride, tile + i);
+  }
+
   static HWY_NOINLINE void line(Base base, Tile tile, int64_t n, const Axis& axis) {
     const int64_t* table = axis.table;
     const int64_t stride = axis.stride;
@@ -106,6 +122,8 @@ class Mover {
       contiguous(base, tile, n);
     } else if (stride == 0) {
       if (n > 0) Move::repeated(base, tile, n);
+    } else if (stride >= kFarStride && n >= kFarStride) {
+      column(base, tile, n, stride);
     } else {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < n; ++i) Move::element(base + i * stride, tile + i);
