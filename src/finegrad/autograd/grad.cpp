@@ -21,7 +21,12 @@ std::vector<Tensor> grad(std::span<const Tensor> outputs, std::span<const Tensor
     if (!input.requires_grad()) fail("grad: input ", asked.size(), " does not require a gradient");
     asked.push_back(input.edge());
   }
-  return Sweep(outputs, asked, options).run(seeds);
+  std::vector<Tensor> results = Sweep(outputs, asked, options).run(seeds);
+  const GradMode mode(options.create_graph);
+  for (Tensor& result : results) {
+    if (result.defined() && !is_exclusive(result.root())) result = clone(result);
+  }
+  return results;
 }
 
 std::vector<Tensor> leaf_gradients(std::span<const Tensor> outputs,
@@ -42,9 +47,8 @@ Tensor make_leaf(const Tensor& x, std::shared_ptr<Leaf> leaf) {
   if (!is_floating(x.dtype())) {
     fail("only floating-point tensors can require a gradient, not ", name_of(x.dtype()));
   }
-  if (x.layout()->may_overlap() || x.layout()->shift.amount) {
-    return make_leaf(clone(detach(x)), std::move(leaf));
-  }
+  if (x.layout()->may_overlap()) return make_leaf(clone(detach(x)), std::move(leaf));
+  if (x.layout()->shift.amount) return make_leaf(pinned(x), std::move(leaf));
   Ref<Node> node = Node::make(kLeaf, 0, 0);
   node->dtype = x.dtype();
   node->size = x.layout()->extent;

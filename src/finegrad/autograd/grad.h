@@ -16,7 +16,7 @@ struct GradOptions {
 // The gradient of each of `inputs`, or an undefined tensor where none reaches it. Only nodes
 // between the two lists are visited. `seeds` has a gradient for each output, which is never
 // modified; an undefined seed leaves its output out, and no seeds at all means ones for outputs of
-// one element. A result may share memory with a seed or with another result.
+// one element.
 std::vector<Tensor> grad(std::span<const Tensor> outputs, std::span<const Tensor> inputs,
                          std::span<const Tensor> seeds = {}, GradOptions options = {});
 
@@ -37,7 +37,8 @@ Tensor make_leaf(const Tensor& x, std::shared_ptr<Leaf> leaf = std::make_shared<
 // Null unless `node` is a leaf's.
 Leaf* as_leaf(const Node* node);
 
-// `grad` for whole leaves, named by their nodes. Each gradient has its leaf's shape and strides.
+// `grad` for whole leaves, named by their nodes. Each gradient has its leaf's shape and strides,
+// and may share memory with a seed or with another.
 std::vector<Tensor> leaf_gradients(std::span<const Tensor> outputs,
                                    std::span<const Ref<Node>> leaves, std::span<const Tensor> seeds,
                                    GradOptions options);

@@ -1,10 +1,9 @@
 #include "finegrad/autograd/sweep.h"
 
-#include <bit>
-
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
+#include "finegrad/tape/lineage.h"
 #include "finegrad/tensor/error.h"
 
 namespace finegrad {
@@ -16,11 +15,6 @@ uint64_t horizon_of(std::optional<std::span<const Edge>> asked) {
   uint64_t order = ~uint64_t{0};
   for (const Edge& edge : *asked) order = std::min(order, edge.node->order + 1);
   return order;
-}
-
-Lineage parent_of(Lineage lineage) {
-  const int last = (static_cast<int>(std::bit_width(lineage)) - 1) & ~15;
-  return lineage & ((Lineage{1} << last) - 1);
 }
 
 void prefetch_lines(const void* start) {
@@ -75,6 +69,11 @@ void Sweep::watch(int32_t position, const Edge& edge, std::optional<size_t> resu
   if (edge.layout->may_overlap()) {
     fail("grad: the elements of a view of shape ", edge.layout->sizes,
          " overlap, so it has no gradient of its own; use a clone of it");
+  }
+  if (edge.lineage >= kDeepLineage) {
+    fail("grad: a view of shape ", edge.layout->sizes,
+         " is more than three view ops from its base, so its own gradient is not kept apart; use a "
+         "clone of it");
   }
   const auto [entry, fresh] = watches_[position].try_emplace(edge.lineage, Watch{position, -1, {}});
   if (fresh && edge.lineage != 0) {

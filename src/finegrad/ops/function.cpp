@@ -33,9 +33,8 @@ void output_backward(Backward& b) {
 constexpr Rule kOutput{"output", output_backward};
 
 Tensor as_output(const Tensor& values, Node& hub, int64_t position) {
-  if (values.layout()->may_overlap() || values.layout()->shift.amount) {
-    return as_output(clone(detach(values)), hub, position);
-  }
+  if (values.layout()->may_overlap()) return as_output(clone(detach(values)), hub, position);
+  if (values.layout()->shift.amount) return as_output(pinned(values), hub, position);
   Ref<Node> node = Node::make(kOutput, 1, 0);
   node->dtype = values.dtype();
   node->size = values.layout()->extent;

@@ -45,6 +45,9 @@ Ref<Node> relay_node(const Layout& layout, DType dtype, const Edge& edge);
 // name a position twice, unless `offsets` move the positions.
 void write(Write mode, const Tensor& target, const Tensor& values, const Tensor& offsets = {});
 
+// `x` at a fixed offset: a replay then checks that the indices which chose it are the same.
+Tensor pinned(const Tensor& x);
+
 // The elements of `from`, each moved on by its offset.
 Tensor take(const Tensor& from, const Tensor& offsets);
 

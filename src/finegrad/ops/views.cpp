@@ -6,19 +6,21 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
+#include "finegrad/tape/lineage.h"
 #include "finegrad/tensor/error.h"
 
 namespace finegrad {
 namespace {
 
-constinit thread_local uint16_t last_serial = 0;
+constinit thread_local uint32_t last_serial = 0;
 
 Lineage descend(Lineage parent) {
-  const int used = (static_cast<int>(std::bit_width(parent)) + 15) & ~15;
-  if (used == 64) return parent;
-  uint16_t& serial = last_serial;
-  if (++serial == 0) serial = 1;
-  return parent | (Lineage{serial} << used);
+  if (parent >> (2 * kSerialBits) != 0) return parent | kDeepLineage;
+  uint32_t& serial = last_serial;
+  if (++serial >> kSerialBits != 0) serial = 1;
+  return parent | (Lineage{serial} << (parent == 0                  ? 0
+                                       : parent >> kSerialBits == 0 ? kSerialBits
+                                                                    : 2 * kSerialBits));
 }
 
 Tensor make_view(const Tensor& x, Layout layout, int64_t delta) {
@@ -98,6 +100,13 @@ Ref<Storage> traced_shift(const Tensor& index, const Bound& bound, const Shift& 
 }
 
 }  // namespace
+
+Tensor pinned(const Tensor& x) {
+  const Shift& shift = x.layout()->shift;
+  if (!shift.amount) return x;
+  if (recorder != nullptr) trace_check({shift.amount.get(), Layout().get(), 0});
+  return {Ref(&x.root()), Layout(x.shape(), x.strides()), x.offset(), x.lineage()};
+}
 
 Tensor restride(const Tensor& x, const Dims& sizes, const Dims& strides, int64_t delta) {
   return make_view(x, Layout(sizes, strides, x.layout()->shift), delta);

@@ -68,7 +68,7 @@ class Regrouper {
     if (at == kNoId || links_[at].total >= 0 || written_since(target.buffer, at)) return;
     Instruction& addition = trace_.instructions[at];
     const std::span<Access> terms = trace_.inputs(addition);
-    if (terms[0] != target && terms[1] != target) return;
+    if ((terms[0] != target && terms[1] != target) || target.layout->may_overlap()) return;
     const Access& other = terms[terms[0] == target ? 1 : 0];
     if (other.buffer == target.buffer || written_since(other.buffer, at)) return;
     source = other;

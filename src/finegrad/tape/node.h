@@ -16,7 +16,7 @@ namespace finegrad {
 class Backward;
 struct Node;
 
-// Which chain of view ops led from a root to a tensor: a 16-bit serial for each of the first four.
+// Which chain of view ops led from a root to a tensor, in the bits that lineage.h describes.
 // It tells a view's own gradient from what reaches the same elements through other views.
 using Lineage = uint64_t;
 

@@ -72,6 +72,26 @@ TEST(Grad, OfAViewCountsOnlyWhatWentThroughIt) {
   EXPECT_THAT(numbers(found[1]), ElementsAre(8, 0));
 }
 
+TEST(Grad, OfAViewIsExactAfterManyOthersOrElseRefused) {
+  const Tensor x = sample_leaf({2, 2, 2, 2}, 1);
+  const Tensor first = x[0][0][0];
+  Tensor y = sum(first);
+  for (int i = 0; i < 70000; ++i) y = y + x[0][0][0][0];
+  const Tensor deep = first[0];
+  EXPECT_THROW(grad({&y, 1}, {&deep, 1}), Error);
+  EXPECT_THAT(numbers(grad({&y, 1}, {&first, 1})[0]), ElementsAre(1, 1));
+}
+
+TEST(Grad, GivesResultsThatShareNoMemory) {
+  const Tensor x = sample_leaf({2}, 1);
+  const Tensor y = x + 1;
+  const Tensor seed = ones({2}, DType::Float64);
+  const Tensors found = grad({&y, 1}, Tensors{x, y}, {&seed, 1});
+  found[0] *= 2;
+  EXPECT_THAT(numbers(found[1]), ElementsAre(1, 1));
+  EXPECT_THAT(numbers(seed), ElementsAre(1, 1));
+}
+
 TEST(Grad, IsUndefinedWhereNothingArrives) {
   const Tensor used = sample_leaf({2}, 1);
   const Tensor unused = sample_leaf({2}, 2);

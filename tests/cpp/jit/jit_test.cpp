@@ -202,6 +202,30 @@ TEST(Jit, GivesBothGradientsOfALargeProductInOnePass) {
   EXPECT_EQ(scale.plan()->backward_summary().steps, 2);  // after a fill of the gate's with zeros
 }
 
+TEST(Jit, KeepsALeafMadeOfAnIndexedRowInItsMemory) {
+  auto descend = jit([](const Tensor& table, const Tensor& k) {
+    Tensor copy = clone(table);
+    const Tensor row = detach(copy[k]).set_requires_grad();
+    const NoGrad update;
+    row -= 1;
+    return copy;
+  });
+  for (const int k : {0, 0, 0, 0, 1, 1}) {
+    EXPECT_EQ(descend(zeros({2}), full({}, k, DType::Int64))[k].item<float>(), -1);
+  }
+}
+
+TEST(Jit, StoresIntoOverlappingElementsAsTheEagerCallDoes) {
+  auto store = jit([](const Tensor& x) {
+    Tensor y = clone(x);
+    const Tensor windows = restride(y, {3, 2}, {1, 1});
+    assign(windows, windows + 1);
+    return y;
+  });
+  for (int call = 0; call < 3; ++call) expect_close(store(zeros({4})), ones({4}));
+  EXPECT_TRUE(store.replayed());
+}
+
 TEST(Jit, PlansOnlyTheGradientsAskedFor) {
   Jitted<Loop> jitted(running_sum);
   const auto [x, w, k] = Arguments(0);
