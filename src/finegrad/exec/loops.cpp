@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "finegrad/exec/steps.h"
+#include "finegrad/kernels/multiply_add.h"
 #include "finegrad/kernels/threads.h"
 #include "finegrad/tensor/pool.h"
 
@@ -77,6 +78,11 @@ class Walker {
             part(stream.columns, column_, columns_)};
   }
 
+  kernels::Rows rows_of(size_t index) const {
+    const Patch part = patch(index);
+    return {part.base, part.rows, part.columns.stride};
+  }
+
   Patch shifted_patch(size_t index, const TileOp& op) const {
     const Patch fixed = patch(index);
     if (op.shift_by_row) {
@@ -131,6 +137,8 @@ class Walker {
         const Patch to = op.shifted ? shifted_patch(op.out, op) : patch(op.out);
         kernels::active.store[static_cast<int>(op.write)][dtype](to.base, slots_[op.x], to.rows,
                                                                  to.columns);
+      } else if (op.code == TileOp::Code::MultiplyAdd) {
+        kernels::multiply_add[dtype](rows_of(op.out), rows_of(op.x), rows_of(op.y), columns_);
       } else if (op.code == TileOp::Code::Index) {
         if (!resolve_indices(op, count)) return Outcome::IndexOutOfRange;
       } else if (std::memcmp(slots_[op.x], slots_[op.y], count * size_of(op.dtype)) != 0) {

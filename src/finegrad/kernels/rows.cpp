@@ -1,6 +1,7 @@
 // Fills the tables of kernels for one SIMD target.
 #include "finegrad/kernels/rows.h"
 
+#include "finegrad/kernels/multiply_add.h"
 #include "finegrad/kernels/simd/targets.h"
 #include "finegrad/tensor/error.h"
 
@@ -20,6 +21,7 @@ namespace {
   install_derivatives();
   install_tiles();
   install_products();
+  install_multiply_add();
 }
 
 }  // namespace

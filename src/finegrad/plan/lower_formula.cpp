@@ -7,6 +7,9 @@ namespace {
 
 using Code = TileOp::Code;
 
+// Shorter rows are better gathered into one long one.
+constexpr int64_t kShortestRow = 16;
+
 class TileCompiler {
  public:
   TileCompiler(const Graph& graph, const Task& task, Write write, std::span<const int64_t> pitches,
@@ -26,12 +29,18 @@ class TileCompiler {
       }
     }
     for (const Id result : formula_.results) ++names_[result].uses;
+    const std::optional<TileOp> last = as_multiply_add();
     for (size_t i = 0; i < formula_.terms.size(); ++i) {
-      compute(formula_.inputs + static_cast<Id>(i), formula_.terms[i]);
+      const Id name = formula_.inputs + static_cast<Id>(i);
+      if (!last || name != formula_.results[0]) compute(name, formula_.terms[i]);
     }
     // The first output may be a cell that an input also reads, so it is written last.
     for (size_t output = formula_.results.size(); output-- > 0;) {
-      if (!written_directly(static_cast<Id>(output))) store(static_cast<uint16_t>(output));
+      if (output == 0 && last) {
+        step_.ops.push_back(*last);
+      } else if (!written_directly(static_cast<Id>(output))) {
+        store(static_cast<uint16_t>(output));
+      }
     }
   }
 
@@ -62,6 +71,31 @@ class TileCompiler {
         std::ranges::find(formula_.results, name) == formula_.results.begin() + output;
     return first && name >= formula_.inputs && is_row(output) &&
            (output != 0 || write_ == Write::Store);
+  }
+
+  // The first output as one op, if it adds the product of two inputs and all three lie in rows.
+  std::optional<TileOp> as_multiply_add() const {
+    if (write_ != Write::Add && write_ != Write::Sum) return {};
+    const Id name = formula_.results[0];
+    if (name < formula_.inputs || names_[name].uses != 1 || step_.counts.back() < kShortestRow)
+      return {};
+    const Formula::Term& term = formula_.terms[name - formula_.inputs];
+    if (term.kind != Kind::Map || term.op != Op::Mul || !is_floating(term.to) ||
+        std::max(term.arguments[0], term.arguments[1]) >= formula_.inputs) {
+      return {};
+    }
+    // -1 if the stream's rows are neither contiguous nor single elements.
+    const auto stride = [&](size_t stream) {
+      const Axis& columns = step_.streams[stream].columns;
+      const bool plain = !is_shifted(stream) && columns.table == nullptr &&
+                         (columns.stride == 0 || columns.stride == 1);
+      return plain ? columns.stride : -1;
+    };
+    auto x = static_cast<uint16_t>(task_.outputs + term.arguments[0]);
+    auto y = static_cast<uint16_t>(task_.outputs + term.arguments[1]);
+    if (stride(x) != 1) std::swap(x, y);
+    if (stride(x) != 1 || stride(y) < 0 || stride(0) < (write_ == Write::Sum ? 0 : 1)) return {};
+    return TileOp{.code = Code::MultiplyAdd, .dtype = term.to, .x = x, .y = y};
   }
 
   uint16_t scratch() {

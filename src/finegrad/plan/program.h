@@ -54,11 +54,12 @@ struct Stream {
 // One action on a tile. Slots are pointers: first to each stream's tile in memory, then to scratch.
 struct TileOp {
   enum class Code : uint8_t {
-    Apply,  // out = kernel(x, y, z)
-    Load,   // out = stream x, moved on by the offsets in y times `scale` if `shifted`
-    Store,  // stream out, moved on likewise, meets x by `write`
-    Index,  // out = offsets of the int64 indices in x
-    Check,  // x has the bits of y
+    Apply,        // out = kernel(x, y, z)
+    Load,         // out = stream x, moved on by the offsets in y times `scale` if `shifted`
+    Store,        // stream out, moved on likewise, meets x by `write`
+    MultiplyAdd,  // stream out += stream x * stream y
+    Index,        // out = offsets of the int64 indices in x
+    Check,        // x has the bits of y
   };
 
   Code code;

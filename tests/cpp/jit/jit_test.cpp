@@ -1,3 +1,4 @@
+#include "finegrad/kernels/rows.h"
 #include "tensor_testing.h"
 
 namespace finegrad {
@@ -224,6 +225,31 @@ TEST(Jit, StoresIntoOverlappingElementsAsTheEagerCallDoes) {
   });
   for (int call = 0; call < 3; ++call) expect_close(store(zeros({4})), ones({4}));
   EXPECT_TRUE(store.replayed());
+}
+
+TEST(Jit, SumsProductsOfRowsOfAnyLengthOnEachSimdTarget) {
+  const auto mix = [](const Tensor& x, const Tensor& w) {
+    Tensor total = x[0];
+    for (int64_t i = 1; i < 30; ++i) total = total + x[i * i % 7] * w[i];
+    return total + sum(x * x, {1})[3] + sum(x[1] * w[0]);
+  };
+  for (const std::string& target : kernels::simd_targets()) {
+    kernels::use_simd_target(target);
+    for (const int64_t width : {16, 37, 1100}) {
+      auto jitted = jit(mix);
+      for (unsigned call = 0; call < 4; ++call) {
+        const Tensors leaves = {sample_leaf({7, width}, call), sample_leaf({30}, call + 9)};
+        const Tensor got = jitted(leaves[0], leaves[1]);
+        const Tensor expected = mix(leaves[0], leaves[1]);
+        expect_close(got, expected, 1e-9);
+        const Tensors found = gradients(got, leaves);
+        const Tensors wanted = gradients(expected, leaves);
+        for (size_t i = 0; i < 2; ++i) expect_close(found[i], wanted[i], 1e-7);
+      }
+      EXPECT_TRUE(jitted.replayed());
+    }
+  }
+  kernels::use_simd_target(kernels::simd_targets()[0]);
 }
 
 TEST(Jit, PlansOnlyTheGradientsAskedFor) {
