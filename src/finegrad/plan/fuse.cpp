@@ -132,7 +132,8 @@ class Fuser {
     const Task& task = graph_.tasks[at];
     if (!is_elementwise(task) || task.outputs == 0) return kNoId;
     const Place& out = graph_.outputs_of(task)[0].data;
-    const auto [root, pattern] = readers_[out.value];
+    const Id root = readers_[out.value].group;
+    const Id pattern = readers_[out.value].pattern;
     if (root >= kSeveral || pattern != out.pattern || graph_.values[out.value].cell ||
         recurrence_[at] != recurrence_[root]) {
       return kNoId;
