@@ -48,7 +48,7 @@ Tensor padded_stencil(const Tensor& x, const Tensor& /*w*/, const Tensor& /*k*/)
 }
 
 Tensor recurrence(const Tensor& x, const Tensor& w, const Tensor& k) {
-  const Tensor states = zeros({41, 6}, DType::Float64);
+  Tensor states = zeros({41, 6}, DType::Float64);
   for (int64_t i = 0; i < 40; ++i)
     states[i + 1] = tanh(matmul(states[i], w) / 6 + log(x[i]) * w[k[i]]);
   return states;
