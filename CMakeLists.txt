@@ -15,6 +15,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Contraction would round a * b + c differently from PyTorch, and from one SIMD target to the next.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
+# Every op reads thread-local state, and by default a shared library pays a call for each read. The
+# loader has little room for this model, so such variables must stay small.
+add_compile_options(-ftls-model=initial-exec -fno-plt)
 
 include(cmake/dependencies.cmake)
 

@@ -36,6 +36,19 @@ inline nb::object own(PyObject* object) {
 
 // Of an int or a subclass; false if it needs more than 64 bits.
 inline bool parse_long(PyObject* object, int64_t& out) {
+  auto* number = reinterpret_cast<PyLongObject*>(object);
+#if PY_VERSION_HEX >= 0x030C0000
+  if (PyUnstable_Long_IsCompact(number) != 0) {
+    out = PyUnstable_Long_CompactValue(number);
+    return true;
+  }
+#else
+  // The size is the count of digits, with the number's sign.
+  if (const Py_ssize_t sign = Py_SIZE(object); sign >= -1 && sign <= 1) {
+    out = sign == 0 ? 0 : sign * number->ob_digit[0];
+    return true;
+  }
+#endif
   int overflow = 0;
   out = PyLong_AsLongLongAndOverflow(object, &overflow);
   return overflow == 0;

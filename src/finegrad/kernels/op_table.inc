@@ -86,6 +86,8 @@ FINEGRAD_BINARY(LeakyRelu, leaky_relu, Real, where(x > 0, x, x * y),
                 where(x > 0, g, g * y), where(x > 0, 0, g * x))
 FINEGRAD_BINARY(Elu, elu, Real, where(x > 0, x, expm1(x) * y),
                 where(x > 0, g, g * y * exp(clamp_max(x, 0))), g * expm1(clamp_max(x, 0)))
+FINEGRAD_BINARY(Huber, huber, Real, where(abs(x) >= y, y * (abs(x) - 0.5 * y), 0.5 * x * x),
+                g * where(abs(x) >= y, y * sign(x), x), where(abs(x) >= y, g * (abs(x) - y), 0))
 FINEGRAD_BINARY(Maximum, maximum, Any, maximum(x, y),
                 where(x < y, 0, where(x == y, g / 2, g)), where(x > y, 0, where(x == y, g / 2, g)))
 FINEGRAD_BINARY(Minimum, minimum, Any, minimum(x, y),

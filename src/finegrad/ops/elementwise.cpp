@@ -56,21 +56,11 @@ template <int kArity>
   return result;
 }
 
-// Looking up a thread's variable may be a call, so it is done once, while few registers are in use.
-struct ThreadState {
-  pool::SmallCache* cache = &pool::small_cache;
-  bool grad_enabled = modes.grad_enabled;
-
-  ThreadState() { asm volatile("" : "+r"(cache), "+r"(grad_enabled)); }
-};
-
 // Both operands have the dtype in which `op` computes. Nearly every op of a loop ends here, on
 // short rows or single numbers, so all that those need is inlined.
 template <int kArity>
-[[gnu::always_inline]] inline Tensor compute(Op op, const Tensor& x, const Tensor& y,
-                                             ThreadState thread) {
+[[gnu::always_inline]] inline Tensor compute(Op op, const Tensor& x, const Tensor& y) {
   if (recorder != nullptr) return strided<kArity>(op, x, y);
-  const auto [cache, grad_enabled] = thread;
   const LayoutData& left = *x.layout();
   const LayoutData& right = *y.layout();
   unsigned uniform = 0;
@@ -89,21 +79,21 @@ template <int kArity>
 
   const DType dtype = x.dtype();
   const int64_t item = size_of(dtype);
-  Ref<Storage> storage = make_storage(output_type(op, dtype), count, *cache);
+  Ref<Storage> storage = make_storage(output_type(op, dtype), count);
   kernels::active.map[static_cast<int>(op)][static_cast<int>(dtype)](
       storage->data, x.storage().data + x.offset() * item,
       kArity == 2 ? y.storage().data + y.offset() * item : nullptr, nullptr, count, uniform);
-  Ref<Node> node = grad_enabled && (x.requires_grad() || y.requires_grad())
-                       ? elementwise_node<kArity>(op, *storage, layout, x, y, *cache)
+  Ref<Node> node = modes.grad_enabled && (x.requires_grad() || y.requires_grad())
+                       ? elementwise_node<kArity>(op, *storage, layout, x, y)
                        : Ref<Node>();
-  return {make_root(std::move(storage), std::move(node), 0, *cache), layout};
+  return {make_root(std::move(storage), std::move(node), 0), layout};
 }
 
 [[gnu::flatten, gnu::noinline]] Tensor unary(Op op, const Tensor& x) {
-  return compute<1>(op, x, x, {});
+  return compute<1>(op, x, x);
 }
 [[gnu::flatten, gnu::noinline]] Tensor binary(Op op, const Tensor& x, const Tensor& y) {
-  return compute<2>(op, x, y, {});
+  return compute<2>(op, x, y);
 }
 
 [[gnu::noinline]] Tensor promoted(Op op, const Tensor& x, const Tensor& y) {
@@ -158,15 +148,13 @@ DType result_type(const Tensor& x, Scalar y) {
 }
 
 [[gnu::flatten]] Tensor apply(Op op, const Tensor& x) {
-  const ThreadState thread;
   FINEGRAD_NOTE_CALLER();
-  return computes_in(op, x.dtype()) ? compute<1>(op, x, x, thread) : promoted(op, x);
+  return computes_in(op, x.dtype()) ? compute<1>(op, x, x) : promoted(op, x);
 }
 
 [[gnu::flatten]] Tensor apply(Op op, const Tensor& x, const Tensor& y) {
-  const ThreadState thread;
   FINEGRAD_NOTE_CALLER();
-  return x.dtype() == y.dtype() && computes_in(op, x.dtype()) ? compute<2>(op, x, y, thread)
+  return x.dtype() == y.dtype() && computes_in(op, x.dtype()) ? compute<2>(op, x, y)
                                                               : promoted(op, x, y);
 }
 

@@ -11,17 +11,16 @@ extern const Rule kElementwise;
 // The node for result = op(x, y), which saves only what the wanted derivatives read; null if the op
 // has no gradient. An op of one operand ignores `y`.
 template <int kArity>
-[[gnu::always_inline]] inline Ref<Node> elementwise_node(
-    Op op, Storage& result, const Layout& layout, const Tensor& x, const Tensor& y,
-    pool::SmallCache& cache = pool::small_cache) {
+[[gnu::always_inline]] inline Ref<Node> elementwise_node(Op op, Storage& result,
+                                                         const Layout& layout, const Tensor& x,
+                                                         const Tensor& y) {
   const auto& derivatives = kDerivativeReads[static_cast<int>(op)];
   unsigned reads = x.requires_grad() ? derivatives[0] : 0;
   if (kArity == 2 && y.requires_grad()) reads |= derivatives[1];
   if ((reads & Reads::kNoGradient) != 0) return {};
   reads &= Reads::kSaved;
 
-  Node* node =
-      make_bare_node(kElementwise, kArity, (reads & 1) + (reads >> 1 & 1) + (reads >> 2), cache);
+  Node* node = make_bare_node(kElementwise, kArity, (reads & 1) + (reads >> 1 & 1) + (reads >> 2));
   node->dtype = result.dtype;
   node->code = static_cast<uint8_t>(op);
   node->reads = static_cast<uint8_t>(reads);

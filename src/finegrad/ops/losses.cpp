@@ -24,10 +24,9 @@ Tensor difference(std::string_view op, const Tensor& x, const Tensor& target) {
 }
 
 // Quadratic within `delta` of zero, and linear beyond.
-Tensor huber(std::string_view op, const Tensor& error, double delta) {
+Tensor robust_losses(std::string_view op, const Tensor& error, double delta) {
   expect(delta > 0, op, "a positive threshold", delta);
-  const Tensor inner = clamp_max(clamp_min(error, -delta), delta);
-  return inner * (error - 0.5 * inner);
+  return huber(error, delta);
 }
 
 // `losses` times a weight, if there is one, which must be a constant that broadcasts to them.
@@ -99,12 +98,14 @@ Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
 
 Tensor smooth_l1_loss(const Tensor& x, const Tensor& target, Reduction reduction, double beta) {
   if (beta == 0) return l1_loss(x, target, reduction);
-  const Tensor losses = huber("smooth_l1_loss", difference("smooth_l1_loss", x, target), beta);
+  const Tensor losses =
+      robust_losses("smooth_l1_loss", difference("smooth_l1_loss", x, target), beta);
   return reduced(beta == 1 ? losses : losses / beta, reduction);
 }
 
 Tensor huber_loss(const Tensor& x, const Tensor& target, Reduction reduction, double delta) {
-  return reduced(huber("huber_loss", difference("huber_loss", x, target), delta), reduction);
+  return reduced(robust_losses("huber_loss", difference("huber_loss", x, target), delta),
+                 reduction);
 }
 
 Tensor nll_loss(const Tensor& log_probabilities, const Tensor& target,

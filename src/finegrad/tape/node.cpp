@@ -9,6 +9,7 @@ namespace finegrad {
 
 constinit thread_local Modes modes = {};
 constinit std::atomic<uint64_t> node_clock = 0;
+constinit thread_local const void* recent_nodes[kLookBack] = {};
 
 uint64_t Node::now() { return tick(); }
 
@@ -22,10 +23,10 @@ Ref<Node> Node::make(const Rule& rule, size_t edges, size_t saved) {
 
 // A dead node has no use for its rule, so that field links those that wait to be freed.
 [[gnu::flatten]] void Node::destroy(Node* node) noexcept {
-  pool::SmallCache& cache = pool::small_cache;
   node->rule = nullptr;
   while (node != nullptr) {
     auto* waiting = reinterpret_cast<Node*>(const_cast<Rule*>(node->rule));
+    node->prefetch_older();
     for (Edge& edge : node->edges()) {
       Node* operand = edge.node.release();
       if (operand != nullptr && --operand->refs == 0) {
@@ -36,7 +37,7 @@ Ref<Node> Node::make(const Rule& rule, size_t edges, size_t saved) {
     for (Saved& slot : node->saved()) slot.~Saved();
     const size_t bytes = node_bytes(node->edge_count, node->saved_count);
     node->~Node();
-    pool::release(node, bytes, cache);
+    pool::release(node, bytes);
     node = waiting;
   }
 }
@@ -51,11 +52,9 @@ Ref<Root> Root::make(Ref<Storage> storage, Ref<Node> node, int64_t origin) {
 }
 
 void Root::destroy(Root* root) noexcept {
-  pool::SmallCache& cache = pool::small_cache;
-  if (Storage* storage = root->storage.release(); --storage->refs == 0)
-    destroy_storage(storage, cache);
+  if (Storage* storage = root->storage.release(); --storage->refs == 0) destroy_storage(storage);
   Node* node = root->node.release();
-  pool::release(root, sizeof(Root), cache);
+  pool::release(root, sizeof(Root));
   if (node != nullptr && --node->refs == 0) Node::destroy(node);
 }
 

@@ -85,10 +85,11 @@ struct Node {
   uint32_t saved_count = 0;
   uint32_t site = 0;  // where in the user's code, while tracing
   DType dtype = DType::Float32;
-  uint8_t code = 0;       // an Op or a Write, as the rule reads it
-  uint8_t reads = 0;      // which of an elementwise op's operands and result are saved
-  bool released = false;  // a sweep has freed its saved values
-  uint64_t order = 0;     // later nodes have larger numbers
+  uint8_t code = 0;          // an Op or a Write, as the rule reads it
+  uint8_t reads = 0;         // which of an elementwise op's operands and result are saved
+  bool released = false;     // a sweep has freed its saved values
+  const void* older = this;  // where a node was made a few before it; only ever prefetched
+  uint64_t order = 0;        // later nodes have larger numbers
   const Rule* rule = nullptr;
   int64_t size = 0;  // elements in its gradient
   Layout layout;     // with `offset`, the part of that gradient which this node produced
@@ -103,6 +104,11 @@ struct Node {
   std::span<Edge> edges() { return {reinterpret_cast<Edge*>(this + 1), edge_count}; }
   std::span<Saved> saved() {
     return {reinterpret_cast<Saved*>(edges().data() + edge_count), saved_count};
+  }
+  // A walk from the newest node to the oldest would otherwise wait for memory at each one.
+  void prefetch_older() const {
+    for (int line = 0; line < 3; ++line)
+      __builtin_prefetch(static_cast<const char*>(older) + 64 * ptrdiff_t{line});
   }
   Payload* payload() const { return extras ? extras->payload.get() : nullptr; }
   NodeExtras& extend();

@@ -12,6 +12,10 @@ namespace finegrad {
 
 extern constinit std::atomic<uint64_t> node_clock;
 
+// The newest nodes, by their order. They may be dead.
+inline constexpr size_t kLookBack = 8;
+extern constinit thread_local const void* recent_nodes[kLookBack];
+
 // A locked add costs as much as a short kernel, and a process with one thread needs none.
 inline uint64_t tick() {
   if (__libc_single_threaded == 0) return node_clock.fetch_add(1, std::memory_order_relaxed);
@@ -25,21 +29,20 @@ inline size_t node_bytes(size_t edges, size_t saved) {
 }
 
 // The caller constructs the edges and saved values, before anything can throw.
-[[gnu::always_inline]] inline Node* make_bare_node(const Rule& rule, size_t edges, size_t saved,
-                                                   pool::SmallCache& cache = pool::small_cache) {
+[[gnu::always_inline]] inline Node* make_bare_node(const Rule& rule, size_t edges, size_t saved) {
   const uint64_t order = tick();
-  auto* node = new (pool::allocate(node_bytes(edges, saved), cache)) Node;
+  auto* node = new (pool::allocate(node_bytes(edges, saved))) Node;
   node->edge_count = static_cast<uint32_t>(edges);
   node->saved_count = static_cast<uint32_t>(saved);
   node->rule = &rule;
   node->order = order;
+  if (const void* older = std::exchange(recent_nodes[order % kLookBack], node)) node->older = older;
   return node;
 }
 
 [[gnu::always_inline]] inline Ref<Root> make_root(Ref<Storage> storage, Ref<Node> node,
-                                                  int64_t origin,
-                                                  pool::SmallCache& cache = pool::small_cache) {
-  return Ref(new (pool::allocate(sizeof(Root), cache))
+                                                  int64_t origin) {
+  return Ref(new (pool::allocate(sizeof(Root)))
                  Root{.storage = std::move(storage), .node = std::move(node), .origin = origin});
 }
 

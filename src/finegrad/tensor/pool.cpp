@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <memory>
 #include <new>
 #include <utility>
 
@@ -50,6 +51,8 @@ void empty_small_cache() {
   small_cache.room = kSmallRoom;
 }
 
+struct ThreadCache;
+constinit thread_local ThreadCache* own_cache = nullptr;
 constinit thread_local bool thread_ended = false;
 
 // Holds the large blocks, opens the small cache, and empties both when its thread ends.
@@ -64,6 +67,7 @@ struct ThreadCache {
     empty();
     empty_small_cache();
     small_cache.room = 0;
+    own_cache = nullptr;
     thread_ended = true;
   }
 
@@ -75,11 +79,13 @@ struct ThreadCache {
   }
 };
 
-ThreadCache* thread_cache() {
+[[gnu::noinline]] ThreadCache* open_cache() {
   if (!kCaching || thread_ended) return nullptr;
-  thread_local ThreadCache cache;
-  return &cache;
+  thread_local const std::unique_ptr<ThreadCache> owner(new (std::nothrow) ThreadCache);
+  return own_cache = owner.get();
 }
+
+ThreadCache* thread_cache() { return own_cache != nullptr ? own_cache : open_cache(); }
 
 void* allocate_small(size_t bytes, const ThreadCache* cache) {
   const size_t kind = small_class(bytes);
@@ -99,6 +105,7 @@ void* allocate_large(size_t bytes, ThreadCache* cache) {
   const SizeClass kind = large_class(bytes);
   if (Block* block = cache != nullptr ? cache->free[kind.index] : nullptr) {
     cache->free[kind.index] = block->next;
+    __builtin_prefetch(block->next, 1);
     cache->room += static_cast<int64_t>(kind.bytes);
     return block;
   }

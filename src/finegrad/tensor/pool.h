@@ -23,9 +23,9 @@ extern constinit thread_local SmallCache small_cache;
 void* allocate_slowly(size_t bytes);
 void release_slowly(void* block, size_t bytes) noexcept;
 
-// Blocks past kSmallLimit are aligned to a cache line. Throws std::bad_alloc. A caller that
-// allocates several times can look up its thread's `cache` once.
-inline void* allocate(size_t bytes, SmallCache& cache = small_cache) {
+// Blocks past kSmallLimit are aligned to a cache line. Throws std::bad_alloc.
+inline void* allocate(size_t bytes) {
+  SmallCache& cache = small_cache;
   if (bytes <= kSmallLimit) {
     const size_t kind = (bytes + kGrain - 1) / kGrain;
     if (Block* block = cache.free[kind]) {
@@ -38,7 +38,8 @@ inline void* allocate(size_t bytes, SmallCache& cache = small_cache) {
   return allocate_slowly(bytes);
 }
 
-inline void release(void* block, size_t bytes, SmallCache& cache = small_cache) noexcept {
+inline void release(void* block, size_t bytes) noexcept {
+  SmallCache& cache = small_cache;
   if (bytes > kSmallLimit || cache.room <= 0) return release_slowly(block, bytes);
   const size_t kind = (bytes + kGrain - 1) / kGrain;
   static_cast<Block*>(block)->next = cache.free[kind];

@@ -17,18 +17,16 @@ inline size_t block_size(DType dtype, int64_t size) {
 }
 
 // `size` is too small to overflow.
-[[gnu::always_inline]] inline Ref<Storage> make_storage(
-    DType dtype, int64_t size, pool::SmallCache& cache = pool::small_cache) {
-  auto* block = static_cast<std::byte*>(pool::allocate(block_size(dtype, size), cache));
+[[gnu::always_inline]] inline Ref<Storage> make_storage(DType dtype, int64_t size) {
+  auto* block = static_cast<std::byte*>(pool::allocate(block_size(dtype, size)));
   return Ref(new (block) Storage{
       .dtype = dtype, .size = size, .data = block + kStorageHeader, .lender = {}});
 }
 
-[[gnu::always_inline]] inline void destroy_storage(
-    Storage* storage, pool::SmallCache& cache = pool::small_cache) noexcept {
+[[gnu::always_inline]] inline void destroy_storage(Storage* storage) noexcept {
   const size_t bytes = block_size(storage->dtype, storage->lent ? 0 : storage->size);
   storage->~Storage();
-  pool::release(storage, bytes, cache);
+  pool::release(storage, bytes);
 }
 
 }  // namespace finegrad

@@ -100,6 +100,7 @@ Exact reference(Op op, Exact x, Exact y) {
     case Op::Copysign: return std::copysign(x, y);
     case Op::LeakyRelu: return x > 0 ? x : x * y;
     case Op::Elu: return x > 0 ? x : y * std::expm1(x);
+    case Op::Huber: return std::abs(x) >= y ? y * (std::abs(x) - y / 2) : x * x / 2;
     case Op::Maximum: case Op::ClampMin: return std::isnan(y) ? y : std::max(x, y);
     case Op::Minimum: case Op::ClampMax: return std::isnan(y) ? y : std::min(x, y);
     case Op::Equal: return x == y;
