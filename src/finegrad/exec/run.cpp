@@ -13,7 +13,7 @@ Outcome run_step(const plan::CallStep& step, const Memory& memory) {
   for (int64_t lane = 0; lane < step.lanes; ++lane) {
     for (size_t i = 0; i < arrays.size(); ++i) {
       const plan::CallStep::Argument& argument = step.arguments[i];
-      const int64_t bytes = plan::position(argument.lanes, lane) * size_of(argument.dtype);
+      const int64_t bytes = argument.lanes[lane] * size_of(argument.dtype);
       arrays[i] = {memory.at(argument.start) + bytes, argument.layout.get(), argument.dtype};
     }
     step.routine->run(all.first(step.outputs), all.subspan(step.outputs));
@@ -38,7 +38,7 @@ std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> base
   }
 
   const pool::Buffer scratch(program.scratch_bytes);
-  const Memory memory{bases.data(), scratch.data(), program.scratch_bytes};
+  const Memory memory{program, bases.data(), scratch.data()};
   for (const plan::Step& step : program.steps) {
     Outcome outcome = Outcome::Done;
     try {

@@ -1,40 +1,80 @@
+// The interpreter of ops on single numbers.
 #include <cstring>
-#include <functional>
 
 #include "finegrad/exec/steps.h"
 
 namespace finegrad::exec {
 namespace {
 
-template <class T, class F>
-void arithmetic(std::byte* out, const std::byte* x, const std::byte* y, F f) {
-  *reinterpret_cast<T*>(out) = f(*reinterpret_cast<const T*>(x), *reinterpret_cast<const T*>(y));
+using plan::ScalarOp;
+using Action = ScalarOp::Action;
+using enum ScalarOp::Role;
+
+[[gnu::always_inline]] inline std::byte* address(const ScalarOp& op, ScalarOp::Role role,
+                                                 std::byte* const* bases) {
+  return bases[op.bases[role]] + op.bytes[role];
+}
+
+// Move and Where also carry integers, as the bits of a `T`.
+template <Action kAction, ScalarOp::Role kHeld, class T>
+[[gnu::always_inline]] inline void perform(const ScalarOp& op, std::byte* const* bases, T& held) {
+  const auto read = [&](ScalarOp::Role role) __attribute__((always_inline)) {
+    T value = held;
+    if (role != kHeld) std::memcpy(&value, address(op, role, bases), sizeof(T));
+    return value;
+  };
+  if constexpr (kAction == Action::Move) held = read(kX);
+  if constexpr (kAction == Action::Neg) held = -read(kX);
+  if constexpr (kAction == Action::Add) held = read(kX) + read(kY);
+  if constexpr (kAction == Action::Sub) held = read(kX) - read(kY);
+  if constexpr (kAction == Action::Mul) held = read(kX) * read(kY);
+  if constexpr (kAction == Action::Div) held = read(kX) / read(kY);
+  if constexpr (kAction == Action::AddProduct) held = read(kZ) + read(kX) * read(kY);
+  if constexpr (kAction == Action::SubProduct) held = read(kZ) - read(kX) * read(kY);
+  if constexpr (kAction == Action::Where) {
+    held = *address(op, kZ, bases) != std::byte{0} ? read(kX) : read(kY);
+  }
+  const T result = held;
+  std::memcpy(address(op, kOut, bases), &result, sizeof(T));
 }
 
 }  // namespace
 
+#define FINEGRAD_CASE(action, held)                    \
+  case ScalarOp::code_of(Action::action, false, held): \
+    perform<Action::action, held>(op, bases, narrow);  \
+    break;                                             \
+  case ScalarOp::code_of(Action::action, true, held):  \
+    perform<Action::action, held>(op, bases, wide);    \
+    break;
+#define FINEGRAD_CASES_X(action) FINEGRAD_CASE(action, kOut) FINEGRAD_CASE(action, kX)
+#define FINEGRAD_CASES_XY(action) FINEGRAD_CASES_X(action) FINEGRAD_CASE(action, kY)
+#define FINEGRAD_CASES_XYZ(action) FINEGRAD_CASES_XY(action) FINEGRAD_CASE(action, kZ)
+
 Outcome run_step(const plan::ScalarStep& step, const Memory& memory) {
-  using Code = plan::ScalarOp::Code;
   std::byte* const* bases = memory.bases;
-  for (const plan::ScalarOp& op : step.ops) {
-    std::byte* out = bases[op.out.base] + op.out.bytes;
-    const std::byte* x = bases[op.x.base] + op.x.bytes;
-    const std::byte* y = bases[op.y.base] + op.y.bytes;
-    // clang-format off
+  float narrow = 0;
+  double wide = 0;
+  for (const ScalarOp& op :
+       std::span(memory.program.scalar_ops).subspan(step.begin, step.end - step.begin)) {
     switch (op.code) {
-      case Code::Kernel: op.kernel(out, x, y, bases[op.z.base] + op.z.bytes, 1, 0); break;
-      case Code::Move4: std::memmove(out, x, 4); break;
-      case Code::Move8: std::memmove(out, x, 8); break;
-      case Code::AddFloat: arithmetic<float>(out, x, y, std::plus()); break;
-      case Code::SubFloat: arithmetic<float>(out, x, y, std::minus()); break;
-      case Code::MulFloat: arithmetic<float>(out, x, y, std::multiplies()); break;
-      case Code::DivFloat: arithmetic<float>(out, x, y, std::divides()); break;
-      case Code::AddDouble: arithmetic<double>(out, x, y, std::plus()); break;
-      case Code::SubDouble: arithmetic<double>(out, x, y, std::minus()); break;
-      case Code::MulDouble: arithmetic<double>(out, x, y, std::multiplies()); break;
-      case Code::DivDouble: arithmetic<double>(out, x, y, std::divides()); break;
+      FINEGRAD_CASES_X(Move)
+      FINEGRAD_CASES_X(Neg)
+      FINEGRAD_CASES_XY(Add)
+      FINEGRAD_CASES_XY(Sub)
+      FINEGRAD_CASES_XY(Mul)
+      FINEGRAD_CASES_XY(Div)
+      FINEGRAD_CASES_XYZ(AddProduct)
+      FINEGRAD_CASES_XYZ(SubProduct)
+      FINEGRAD_CASES_XY(Where)
+      default:
+        kernels::map_kernel(op.op, op.to, op.from)(address(op, kOut, bases), address(op, kX, bases),
+                                                   address(op, kY, bases), address(op, kZ, bases),
+                                                   1, 0);
+        // Nothing is held after a kernel, so neither register need outlive the call.
+        narrow = 0;
+        wide = 0;
     }
-    // clang-format on
   }
   return Outcome::Done;
 }

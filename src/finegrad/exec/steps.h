@@ -8,9 +8,9 @@ namespace finegrad::exec {
 enum class Outcome : uint8_t { Done, ValueDiffers, IndexOutOfRange };
 
 struct Memory {
+  const plan::Program& program;
   std::byte* const* bases;
   std::byte* scratch;  // of the thread that runs the program
-  int64_t scratch_bytes;
 
   std::byte* at(const plan::Address& address) const { return bases[address.base] + address.bytes; }
 };

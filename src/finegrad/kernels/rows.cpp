@@ -1,7 +1,7 @@
 // Fills the tables of kernels for one SIMD target.
 #include "finegrad/kernels/rows.h"
 
-#include "finegrad/kernels/multiply_add.h"
+#include "finegrad/kernels/row_arithmetic.h"
 #include "finegrad/kernels/simd/targets.h"
 #include "finegrad/tensor/error.h"
 
@@ -21,7 +21,7 @@ namespace {
   install_derivatives();
   install_tiles();
   install_products();
-  install_multiply_add();
+  install_row_arithmetic();
 }
 
 }  // namespace

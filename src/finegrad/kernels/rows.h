@@ -35,6 +35,8 @@ struct Axis {
   int64_t count;
   int64_t stride;
   const int64_t* table;
+
+  int64_t operator[](int64_t i) const { return table != nullptr ? table[i] : i * stride; }
 };
 
 // tile[r * columns.count + c] = base[rows(r) + columns(c)]

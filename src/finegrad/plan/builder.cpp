@@ -5,10 +5,6 @@
 namespace finegrad::plan {
 namespace {
 
-uint64_t hash_bytes(const void* data, size_t size) {
-  return std::hash<std::string_view>()({static_cast<const char*>(data), size});
-}
-
 // The strides that lead through `indices`, if any do.
 std::optional<Dims> strides_through(const Dims& sizes, std::span<const int64_t> indices) {
   Dims strides = sizes;
@@ -35,7 +31,7 @@ Id Builder::constant(DType dtype, std::span<const std::byte> bytes) {
   const int64_t size = std::ssize(bytes) / item;
   std::vector<std::byte>& pool = size <= kSmall ? graph.arena_constants : graph.constants;
   const auto fresh = static_cast<Id>(graph.values.size());
-  const Id id = constant_ids_.intern(hash_bytes(bytes.data(), bytes.size()), fresh, [&](Id other) {
+  const Id id = constant_ids_.intern(hash_elements(bytes), fresh, [&](Id other) {
     const Value& known = graph.values[other];
     return known.dtype == dtype && known.size == size &&
            std::ranges::equal(bytes,
@@ -76,7 +72,7 @@ Place Builder::pattern_through(const Dims& sizes, std::span<const int64_t> indic
   table_.resize(indices.size());
   for (size_t i = 0; i < indices.size(); ++i) table_[i] = static_cast<int32_t>(indices[i] - lowest);
   const auto fresh = static_cast<Id>(graph.patterns.size());
-  const uint64_t hash = hash_bytes(table_.data(), table_.size() * sizeof(int32_t));
+  const uint64_t hash = hash_elements<int32_t>(table_);
   const Id id = pattern_ids_.intern(hash, fresh, [&](Id other) {
     return graph.patterns[other].table == table_ && graph.patterns[other].layout->sizes == sizes;
   });

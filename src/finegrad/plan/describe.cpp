@@ -15,35 +15,39 @@ std::ostream& operator<<(std::ostream& out, const Address& address) {
 }
 
 std::ostream& operator<<(std::ostream& out, const MatrixStream& matrix) {
-  return out << matrix.start << '(' << matrix.lanes << "; " << matrix.rows << ", " << matrix.columns
-             << ')';
+  return out << '(' << matrix.lanes << "; " << matrix.rows << ", " << matrix.columns << ')';
 }
 
-void print(std::ostream& out, const LoopStep& step) {
+void print(std::ostream& out, const Program& program, const LoopStep& step) {
+  const Loop& loop = *step.loop;
   out << "loop";
-  for (size_t dim = 0; dim < step.counts.size(); ++dim) {
-    out << (dim == 0 ? " " : " x ") << step.counts[dim]
-        << (static_cast<int>(dim) == step.split ? "*" : "");
+  for (size_t dim = 0; dim < loop.counts.size(); ++dim) {
+    out << (dim == 0 ? " " : " x ") << loop.counts[dim]
+        << (static_cast<int>(dim) == loop.split ? "*" : "");
   }
-  out << ", " << step.ops.size() << " tile ops:";
-  for (const Stream& stream : step.streams) {
-    out << ' ' << stream.start << '(';
+  out << ", " << loop.ops.size() << " tile ops:";
+  const Address* start = &program.starts[step.starts];
+  for (const Stream& stream : loop.streams) {
+    out << ' ' << *start++ << '(';
     for (const Axis& axis : stream.outer) out << axis << ", ";
     out << stream.rows << ", " << stream.columns << ')';
   }
 }
 
-void print(std::ostream& out, const ScalarStep& step) {
-  out << "scalars, " << step.ops.size() << " ops";
+void print(std::ostream& out, const Program& /*program*/, const ScalarStep& step) {
+  out << "scalars, " << step.end - step.begin << " ops";
 }
 
-void print(std::ostream& out, const ProductStep& step) {
-  out << "product " << step.out.lanes.count << " x [" << step.a.rows.count << ", "
-      << step.a.columns.count << "] [" << step.b.rows.count << ", " << step.b.columns.count
-      << "]: " << step.out << (step.add ? " += " : " = ") << step.a << ' ' << step.b;
+void print(std::ostream& out, const Program& program, const ProductStep& step) {
+  const Product& product = *step.product;
+  const Address* starts = &program.starts[step.starts];
+  out << "product " << product.out.lanes.count << " x [" << product.a.rows.count << ", "
+      << product.a.columns.count << "] [" << product.b.rows.count << ", " << product.b.columns.count
+      << "]: " << starts[0] << product.out << (product.add ? " += " : " = ") << starts[1]
+      << product.a << ' ' << starts[2] << product.b;
 }
 
-void print(std::ostream& out, const CallStep& step) {
+void print(std::ostream& out, const Program& /*program*/, const CallStep& step) {
   out << "call " << step.lanes << " x " << step.routine->name();
 }
 
@@ -53,7 +57,7 @@ std::string describe(const Program& program) {
   std::ostringstream out;
   out << program.steps.size() << " steps, arena of " << program.arena_bytes << " bytes\n";
   for (const Step& step : program.steps) {
-    std::visit([&](const auto& work) { print(out << "  ", work); }, step.work);
+    std::visit([&](const auto& work) { print(out << "  ", program, work); }, step.work);
     out << '\n';
   }
   return out.str();

@@ -18,6 +18,12 @@
 
 namespace finegrad::plan {
 
+template <class T>
+uint64_t hash_elements(std::span<const T> elements) {
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(elements.data()), elements.size_bytes()});
+}
+
 // The elements of a value that an operand visits: by strides, or by a table in row-major order.
 struct Pattern {
   Layout layout;

@@ -33,12 +33,20 @@ Op combining_op(Write write) {
   }
 }
 
-Axis Lowering::axis(std::vector<int64_t> positions) {
+const int64_t* Lowering::table(std::span<const int64_t> positions) {
+  const auto fresh = static_cast<Id>(program.tables.size());
+  const Id id = table_ids_.intern(hash_elements(positions), fresh, [&](Id other) {
+    return std::ranges::equal(program.tables[other], positions);
+  });
+  if (id == fresh) program.tables.emplace_back(positions.begin(), positions.end());
+  return program.tables[id].data();
+}
+
+Axis Lowering::axis(std::span<const int64_t> positions) {
   const int64_t count = std::ssize(positions);
   const int64_t stride = count > 1 ? positions[1] : 0;
   for (int64_t i = 0; i < count; ++i) {
-    if (positions[i] != i * stride)
-      return {count, 0, program.tables.emplace_back(std::move(positions)).data()};
+    if (positions[i] != i * stride) return {count, 0, table(positions)};
   }
   return {count, stride, nullptr};
 }
@@ -55,10 +63,9 @@ Spread Lowering::spread(const Batch& batch, Id slot, Place Operand::* part) {
   const int64_t first = element(batch.lanes[0]);
   Axis lanes{1, 0, nullptr};
   if (batch.lanes.size() > 1) {
-    std::vector<int64_t> positions;
-    positions.reserve(batch.lanes.size());
-    for (const Id lane : batch.lanes) positions.push_back(element(lane) - first);
-    lanes = axis(std::move(positions));
+    positions_.clear();
+    for (const Id lane : batch.lanes) positions_.push_back(element(lane) - first);
+    lanes = axis(positions_);
   }
   return {{value.location.base, first * size_of(value.dtype)},
           value.dtype,
@@ -69,6 +76,7 @@ Spread Lowering::spread(const Batch& batch, Id slot, Place Operand::* part) {
 
 bool Lowering::lanes_write_apart(const Batch& batch) const {
   if (write(batch) != Write::Sum) return !batch.ordered;
+  if (batch.lanes.size() == 1) return true;
   const Operand& first = graph.outputs_of(task(batch))[0];
   const Pattern& pattern = graph.pattern(first.data);
   std::vector<std::pair<Id, int64_t>> starts;
@@ -81,6 +89,49 @@ bool Lowering::lanes_write_apart(const Batch& batch) const {
     return a.first == b.first && (first.shifted() || b.second - a.second < pattern.extent);
   };
   return std::ranges::adjacent_find(starts, collide) == starts.end();
+}
+
+const std::vector<Id>& Lowering::uses(Id formula) {
+  uses_.resize(graph.formulas.size());
+  std::vector<Id>& counts = uses_[formula];
+  if (!counts.empty()) return counts;
+  const Formula& of = graph.formulas[formula];
+  counts.resize(of.inputs + of.terms.size());
+  for (const Formula::Term& term : of.terms) {
+    for (const Id argument : term.arguments) {
+      if (argument != kNoId) ++counts[argument];
+    }
+  }
+  for (const Id result : of.results) ++counts[result];
+  return counts;
+}
+
+Lowering::Operands Lowering::operands(const Batch& batch) {
+  const Task& first = task(batch);
+  const std::span<const Operand> all = graph.all(first);
+  form_ = {static_cast<int64_t>(first.kind),
+           first.detail,
+           static_cast<int64_t>(first.write),
+           batch.overwrites,
+           batch.ordered,
+           std::ssize(batch.lanes),
+           lanes_write_apart(batch)};
+  spreads_.clear();
+  for (Id slot = 0; slot < all.size(); ++slot) spreads_.push_back(spread(batch, slot));
+  for (Id slot = 0; slot < all.size(); ++slot) {
+    form_.push_back(all[slot].shifted() ? 1 : 0);
+    if (all[slot].shifted()) spreads_.push_back(spread(batch, slot, &Operand::shift));
+  }
+  const size_t starts = program.starts.size();
+  for (const Spread& each : spreads_) {
+    program.starts.push_back(each.start);
+    form_.insert(form_.end(), {static_cast<int64_t>(each.dtype), each.pitch,
+                               each.pattern - graph.patterns.data(), each.lanes.stride,
+                               reinterpret_cast<intptr_t>(each.lanes.table)});
+  }
+  const Id form = form_ids_.intern_in(forms_, hash_elements<int64_t>(form_), form_);
+  bodies_.resize(forms_.size(), kNoId);
+  return {spreads_, starts, bodies_[form]};
 }
 
 void lower(const Graph& graph, const Schedule& steps, Program& program) {

@@ -1,147 +1,184 @@
-// Turns a formula into ops on one tile. An operand whose tile is a row in memory, or one element,
-// is used where it lies; any other is loaded into scratch, which is reused as early as it can be.
+// Turns a formula into ops on one tile. An operand is used where it lies if the op can take it so:
+// any op if it is one line or one element, and arithmetic if each of its rows is. Otherwise it is
+// loaded into scratch, which is reused as early as it can be.
 #include "finegrad/plan/lowering.h"
 
 namespace finegrad::plan {
 namespace {
 
 using Code = TileOp::Code;
+using kernels::Ending;
 
-// Shorter rows are better gathered into one long one.
-constexpr int64_t kShortestRow = 16;
+// How the elements of a tile lie.
+enum class Shape : uint8_t { Line, Point, Rows, RowPoints, Scattered };
+
+struct Tile {
+  uint16_t slot = 0;
+  Shape shape = Shape::Line;
+
+  bool repeats() const { return shape == Shape::Point || shape == Shape::RowPoints; }
+  bool by_rows() const { return shape == Shape::Rows || shape == Shape::RowPoints; }
+};
+
+// A name, or an op on two.
+struct Arithmetic {
+  Op op;
+  DType dtype;
+  Id x, y = kNoId;
+};
+
+std::optional<Arithmetic> as_arithmetic(const Formula::Term& term) {
+  if (term.kind != Kind::Map || term.op == Op::Copy || term.to != term.from) return {};
+  const bool squares = term.op == Op::Square;
+  const Op op = squares ? Op::Mul : term.op;
+  if (kernels::row_kernel(op, term.to, 0, Ending::Store) == nullptr) return {};
+  return Arithmetic{op, term.to, term.arguments[0], term.arguments[squares ? 0 : 1]};
+}
+
+bool has_stride(const Axis& axis, int64_t stride) {
+  return axis.count == 1 || (axis.table == nullptr && axis.stride == stride);
+}
+
+// Whether any two rows are the same or have nothing in common.
+bool rows_align(const Stream& stream) {
+  const int64_t length = stream.columns.count;
+  const auto straddle = [&](int64_t a, int64_t b) { return a != b && std::abs(b - a) < length; };
+  if (stream.rows.table == nullptr) return !straddle(0, stream.rows.stride);
+  std::vector<int64_t> starts(stream.rows.table, stream.rows.table + stream.rows.count);
+  std::ranges::sort(starts);
+  return std::ranges::adjacent_find(starts, straddle) == starts.end();
+}
 
 class TileCompiler {
  public:
-  TileCompiler(const Graph& graph, const Task& task, Write write, std::span<const int64_t> pitches,
-               LoopStep& step)
-      : graph_(graph),
-        task_(task),
-        formula_(graph.formulas[task.detail]),
-        write_(write),
-        pitches_(pitches),
-        step_(step),
-        names_(formula_.inputs + formula_.terms.size()) {}
+  TileCompiler(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads,
+               bool in_order, Loop& loop)
+      : lowering_(lowering),
+        task_(lowering.task(batch)),
+        operands_(lowering.graph.all(task_)),
+        formula_(lowering.graph.formulas[task_.detail]),
+        write_(lowering.write(batch)),
+        spreads_(spreads),
+        in_order_(in_order),
+        loop_(loop),
+        uses_(lowering.uses(task_.detail)),
+        tiles_(uses_.size()),
+        written_(task_.outputs) {}
 
   void run() {
-    for (const Formula::Term& term : formula_.terms) {
-      for (const Id argument : term.arguments) {
-        if (argument != kNoId) ++names_[argument].uses;
+    const std::optional<Ending> ending = first_output_ending();
+    const Id last = ending ? fused_into_first_output(*ending) : kNoId;
+    for (Id name = formula_.inputs; name < uses_.size(); ++name) {
+      if (name == last) continue;
+      if (name + 1 != last && compute_with_next(name)) {
+        ++name;
+      } else {
+        compute(name);
       }
-    }
-    for (const Id result : formula_.results) ++names_[result].uses;
-    const std::optional<TileOp> last = as_multiply_add();
-    for (size_t i = 0; i < formula_.terms.size(); ++i) {
-      const Id name = formula_.inputs + static_cast<Id>(i);
-      if (!last || name != formula_.results[0]) compute(name, formula_.terms[i]);
     }
     // The first output may be a cell that an input also reads, so it is written last.
-    for (size_t output = formula_.results.size(); output-- > 0;) {
-      if (output == 0 && last) {
-        step_.ops.push_back(*last);
-      } else if (!written_directly(static_cast<Id>(output))) {
-        store(static_cast<uint16_t>(output));
+    for (uint16_t output = task_.outputs; output-- > 0;) {
+      if (written_[output]) continue;
+      if (output != 0 || !ending) {
+        store(output);
+        continue;
       }
+      const Arithmetic copy{Op::Copy, loop_.streams[0].dtype, formula_.results[0]};
+      finish(by_rows(last == kNoId ? copy : *as_arithmetic(term(last)), *ending), 0, 0);
     }
   }
 
  private:
-  struct Tile {
-    uint16_t slot = 0;
-    bool uniform = false;
-    bool ready = false;
-    Id uses = 0;
-  };
-
+  const Formula::Term& term(Id name) const { return formula_.terms[name - formula_.inputs]; }
   bool is_shifted(size_t stream) const {
-    return stream < graph_.all(task_).size() && graph_.all(task_)[stream].shifted();
-  }
-  bool has_strides(size_t index, int64_t stride) const {
-    const Stream& stream = step_.streams[index];
-    const auto is = [](const Axis& axis, int64_t wanted) {
-      return axis.count == 1 || (axis.table == nullptr && axis.stride == wanted);
-    };
-    return !is_shifted(index) && is(stream.columns, stride) &&
-           (step_.tile_rows == 1 || is(stream.rows, stride * stream.columns.count));
-  }
-  bool is_row(size_t stream) const { return has_strides(stream, 1); }
-
-  bool written_directly(Id output) const {
-    const Id name = formula_.results[output];
-    const bool first =
-        std::ranges::find(formula_.results, name) == formula_.results.begin() + output;
-    return first && name >= formula_.inputs && is_row(output) &&
-           (output != 0 || write_ == Write::Store);
+    return stream < operands_.size() && operands_[stream].shifted();
   }
 
-  // The first output as one op, if it adds the product of two inputs and all three lie in rows.
-  std::optional<TileOp> as_multiply_add() const {
-    if (write_ != Write::Add && write_ != Write::Sum) return {};
-    const Id name = formula_.results[0];
-    if (name < formula_.inputs || names_[name].uses != 1 || step_.counts.back() < kShortestRow)
-      return {};
-    const Formula::Term& term = formula_.terms[name - formula_.inputs];
-    if (term.kind != Kind::Map || term.op != Op::Mul || !is_floating(term.to) ||
-        std::max(term.arguments[0], term.arguments[1]) >= formula_.inputs) {
-      return {};
+  Shape shape_of(size_t index) const {
+    const Stream& stream = loop_.streams[index];
+    const bool contiguous = has_stride(stream.columns, 1);
+    if (is_shifted(index) || (!contiguous && !has_stride(stream.columns, 0)))
+      return Shape::Scattered;
+    const bool even =
+        loop_.tile_rows == 1 || has_stride(stream.rows, contiguous ? stream.columns.count : 0);
+    if (contiguous) return even ? Shape::Line : Shape::Rows;
+    return even ? Shape::Point : Shape::RowPoints;
+  }
+
+  // How arithmetic by rows can write the first output, if it can.
+  std::optional<Ending> first_output_ending() const {
+    if (task_.outputs == 0 || !is_floating(loop_.streams[0].dtype)) return {};
+    const Stream& stream = loop_.streams[0];
+    const Tile out{0, shape_of(0)};
+    if (out.shape == Shape::Scattered) return {};
+    if (write_ == Write::Sum) {
+      if (out.repeats()) return Ending::RowTotals;
+      return loop_.tile_rows > 1 && has_stride(stream.rows, 0) ? Ending::ColumnTotals : Ending::Add;
     }
-    // -1 if the stream's rows are neither contiguous nor single elements.
-    const auto stride = [&](size_t stream) {
-      const Axis& columns = step_.streams[stream].columns;
-      const bool plain = !is_shifted(stream) && columns.table == nullptr &&
-                         (columns.stride == 0 || columns.stride == 1);
-      return plain ? columns.stride : -1;
-    };
-    auto x = static_cast<uint16_t>(task_.outputs + term.arguments[0]);
-    auto y = static_cast<uint16_t>(task_.outputs + term.arguments[1]);
-    if (stride(x) != 1) std::swap(x, y);
-    if (stride(x) != 1 || stride(y) < 0 || stride(0) < (write_ == Write::Sum ? 0 : 1)) return {};
-    return TileOp{.code = Code::MultiplyAdd, .dtype = term.to, .x = x, .y = y};
+    if (out.repeats() || (in_order_ && out.by_rows() && !rows_align(stream))) return {};
+    if (write_ == Write::Add) return Ending::Add;
+    return write_ == Write::Store && out.by_rows() ? std::optional(Ending::Store) : std::nullopt;
+  }
+
+  // The term that the op which writes the first output works out itself, or kNoId.
+  Id fused_into_first_output(Ending ending) const {
+    const Id name = formula_.results[0];
+    if (name < formula_.inputs || uses_[name] != 1) return kNoId;
+    const std::optional<Arithmetic> value = as_arithmetic(term(name));
+    return value && kernels::row_kernel(value->op, value->dtype, 0, ending) != nullptr ? name
+                                                                                       : kNoId;
   }
 
   uint16_t scratch() {
-    if (free_.empty()) return static_cast<uint16_t>(step_.streams.size() + step_.scratch_slots++);
+    if (free_.empty()) return static_cast<uint16_t>(loop_.streams.size() + loop_.scratch_slots++);
     const uint16_t slot = free_.back();
     free_.pop_back();
     return slot;
   }
   void release(uint16_t slot) {
-    if (slot >= step_.streams.size()) free_.push_back(slot);
+    if (slot >= loop_.streams.size()) free_.push_back(slot);
   }
   void used(Id name) {
-    if (--names_[name].uses == 0) release(names_[name].slot);
+    if (name != kNoId && --uses_[name] == 0) release(tiles_[name]->slot);
   }
 
   // A load or store of a stream. The offsets of a shifted one are in a slot to be released.
   TileOp access(Code code, uint16_t stream) {
-    TileOp op{.code = code, .dtype = step_.streams[stream].dtype};
+    TileOp op{.code = code, .dtype = loop_.streams[stream].dtype};
     if (!is_shifted(stream)) return op;
-    const std::span<const Operand> operands = graph_.all(task_);
     const auto shift = static_cast<uint16_t>(
-        operands.size() + std::ranges::count_if(operands.first(stream), &Operand::shifted));
-    const Axis& columns = step_.streams[shift].columns;
+        operands_.size() + std::ranges::count_if(operands_.first(stream), &Operand::shifted));
     op.shifted = true;
-    op.scale = pitches_[stream];
-    op.shift_by_row = columns.table == nullptr && columns.stride == 0;
-    op.y = op.shift_by_row || is_row(shift) ? shift : load(shift);
+    op.scale = spreads_[stream].pitch;
+    op.shift_by_row = has_stride(loop_.streams[shift].columns, 0);
+    op.y = op.shift_by_row || shape_of(shift) == Shape::Line ? shift : load(shift).slot;
     return op;
   }
 
-  uint16_t load(uint16_t stream) {
+  Tile load(uint16_t stream) {
     TileOp op = access(Code::Load, stream);
     op.x = stream;
     op.out = scratch();
     if (op.shifted) release(op.y);
-    step_.ops.push_back(op);
-    return op.out;
+    loop_.ops.push_back(op);
+    return {op.out};
   }
 
-  const Tile& fetch(Id name) {
-    Tile& tile = names_[name];
-    if (std::exchange(tile.ready, true)) return tile;
+  // In any shape but Scattered.
+  Tile& fetch(Id name) {
+    std::optional<Tile>& tile = tiles_[name];
+    if (tile) return *tile;
     const auto stream = static_cast<uint16_t>(task_.outputs + name);
-    tile.uniform = !is_row(stream) && has_strides(stream, 0);
-    tile.slot = tile.uniform || is_row(stream) ? stream : load(stream);
-    return tile;
+    const Shape shape = shape_of(stream);
+    return tile.emplace(shape == Shape::Scattered ? load(stream) : Tile{stream, shape});
+  }
+  Tile& line_or_point(Id name) {
+    Tile& tile = fetch(name);
+    return tile.by_rows() ? tile = load(tile.slot) : tile;
+  }
+  Tile& line(Id name) {
+    Tile& tile = fetch(name);
+    return tile.shape != Shape::Line ? tile = load(tile.slot) : tile;
   }
 
   void apply(Op op, DType to, DType from, uint16_t out, std::span<const Tile> arguments) {
@@ -150,96 +187,161 @@ class TileCompiler {
     uint16_t* slots[] = {&applied.x, &applied.y, &applied.z};
     for (size_t i = 0; i < arguments.size(); ++i) {
       *slots[i] = arguments[i].slot;
-      if (arguments[i].uniform) applied.uniform |= 1U << i;
+      if (arguments[i].repeats()) applied.uniform |= 1U << i;
     }
-    step_.ops.push_back(applied);
+    loop_.ops.push_back(applied);
   }
 
-  // A full row of `to`, in a slot to be released if it is not the name's own.
-  uint16_t full_row(Id name, DType to, DType from) {
-    const Tile& tile = fetch(name);
-    if (!tile.uniform && to == from) return tile.slot;
-    const uint16_t slot = scratch();
-    apply(Op::Copy, to, from, slot, {&tile, 1});
-    return slot;
-  }
-  void release_row(Id name, uint16_t slot) {
-    if (slot != names_[name].slot) release(slot);
-  }
-
-  uint16_t result_slot(Id name) {
-    for (Id output = 0; output < formula_.results.size(); ++output) {
-      if (formula_.results[output] == name && written_directly(output))
-        return static_cast<uint16_t>(output);
-    }
-    return scratch();
+  // An op that still lacks `out` and `z`.
+  TileOp by_rows(Arithmetic value, Ending ending) {
+    const bool binary = value.y != kNoId;
+    if (binary && fetch(value.x).repeats() && fetch(value.y).repeats()) line(value.x);
+    if ((value.op == Op::Add || value.op == Op::Mul) && fetch(value.x).repeats())
+      std::swap(value.x, value.y);
+    const Tile x = fetch(value.x);
+    const Tile y = binary ? fetch(value.y) : Tile{x.slot};
+    const unsigned repeated = (x.repeats() ? 1 : 0) | (y.repeats() ? 2 : 0);
+    return {.code = Code::ByRows,
+            .dtype = value.dtype,
+            .x = x.slot,
+            .y = y.slot,
+            .row_kernel = kernels::row_kernel(value.op, value.dtype, repeated, ending)};
   }
 
-  void compute(Id name, const Formula::Term& term) {
-    const auto count = static_cast<size_t>(
-        std::ranges::count_if(term.arguments, [](Id id) { return id != kNoId; }));
-    const Id first = term.arguments[0];
-    Tile& result = names_[name];
-    result.ready = true;
-    if (term.kind == Kind::Check) {
-      const uint16_t x = full_row(first, term.from, term.from);
-      const uint16_t y = full_row(term.arguments[1], term.from, term.from);
-      step_.ops.push_back({.code = Code::Check, .dtype = term.from, .x = x, .y = y});
-    } else if (term.kind == Kind::Index) {
-      const uint16_t x = full_row(first, DType::Int64, term.from);
-      result.slot = result_slot(name);
-      step_.ops.push_back({.code = Code::Index,
-                           .dtype = DType::Int64,
-                           .out = result.slot,
-                           .x = x,
-                           .bound = graph_.bounds[term.bound]});
-      release_row(first, x);
-      used(first);
-    } else {
-      Tile arguments[3];
-      for (size_t i = 0; i < count; ++i) arguments[i] = fetch(term.arguments[i]);
-      // A result may take an operand's place only if their elements are the same size.
-      const bool in_place = term.to == term.from && term.op != Op::Where;
-      if (!in_place) result.slot = result_slot(name);
-      for (size_t i = 0; i < count; ++i) used(term.arguments[i]);
-      if (in_place) result.slot = result_slot(name);
-      apply(term.op, term.to, term.from, result.slot, {arguments, count});
+  void finish(TileOp op, uint16_t out, uint16_t z) {
+    op.out = out;
+    op.z = z;
+    std::vector<int64_t> starts(loop_.tile_rows);
+    size_t role = 0;
+    for (const uint16_t slot : {op.out, op.x, op.y, op.z}) {
+      const Axis rows = slot < loop_.streams.size() ? loop_.streams[slot].rows
+                                                    : Axis{0, loop_.tile_columns, nullptr};
+      const bool tabled = rows.table != nullptr && loop_.tile_rows > 1;
+      for (int64_t r = 0; r < loop_.tile_rows; ++r) starts[r] = r * rows.stride;
+      if (tabled) op.tabled |= 1U << role;
+      op.rows[role++] = tabled ? rows.table : lowering_.table(starts);
     }
+    loop_.ops.push_back(op);
+  }
+
+  // The output that a term can be worked out in, and read back from, if there is one.
+  std::optional<Tile> home_of(Id name, bool arithmetic) const {
+    const auto output =
+        static_cast<uint16_t>(std::ranges::find(formula_.results, name) - formula_.results.begin());
+    if (output == task_.outputs || (output == 0 && write_ != Write::Store)) return {};
+    const Shape shape = shape_of(output);
+    if (shape == Shape::Line || (shape == Shape::Rows && arithmetic && output != 0))
+      return Tile{output, shape};
+    return {};
+  }
+
+  uint16_t place_result(Id name, bool arithmetic = false) {
+    const std::optional<Tile> home = home_of(name, arithmetic);
+    if (home) written_[home->slot] = true;
+    return tiles_[name].emplace(home ? *home : Tile{scratch()}).slot;
+  }
+
+  void used_arguments(Id name) {
+    for (const Id argument : term(name).arguments) used(argument);
+  }
+
+  // Works out a term and the addition after it as one op, if nothing else reads the term.
+  bool compute_with_next(Id name) {
+    const std::optional<Arithmetic> value = as_arithmetic(term(name));
+    if (!value || uses_[name] != 1 || name + 1 == uses_.size()) return false;
+    const std::optional<Arithmetic> sum = as_arithmetic(term(name + 1));
+    if (!sum || sum->op != Op::Add || (sum->x != name && sum->y != name)) return false;
+    const Id other = sum->x == name ? sum->y : sum->x;
+    if (fetch(other).repeats()) return false;
+    const TileOp op = by_rows(*value, Ending::Add);
+    const uint16_t z = fetch(other).slot;
+    used_arguments(name);
+    used(other);
+    finish(op, place_result(name + 1, true), z);
+    return true;
+  }
+
+  bool needs_rows(Id name, const Arithmetic& value) {
+    const std::optional<Tile> home = home_of(name, true);
+    return fetch(value.x).by_rows() || fetch(value.y).by_rows() || (home && home->by_rows());
+  }
+
+  void compute(Id name) {
+    const Formula::Term& of = term(name);
+    if (of.kind == Kind::Index) return resolve_index(name);
+    if (of.kind == Kind::Check) {
+      const uint16_t x = line(of.arguments[0]).slot;
+      const uint16_t y = line(of.arguments[1]).slot;
+      return loop_.ops.push_back({.code = Code::Check, .dtype = of.from, .x = x, .y = y});
+    }
+    if (const std::optional<Arithmetic> value = as_arithmetic(of);
+        value && needs_rows(name, *value)) {
+      const TileOp op = by_rows(*value, Ending::Store);
+      used_arguments(name);
+      return finish(op, place_result(name, true), op.x);
+    }
+    std::vector<Tile> arguments;
+    for (const Id argument : of.arguments) {
+      if (argument != kNoId) arguments.push_back(line_or_point(argument));
+    }
+    // A result may take an operand's place only if their elements are the same size.
+    const bool in_place = of.to == of.from && of.op != Op::Where;
+    if (in_place) used_arguments(name);
+    apply(of.op, of.to, of.from, place_result(name), arguments);
+    if (!in_place) used_arguments(name);
+  }
+
+  void resolve_index(Id name) {
+    const Formula::Term& of = term(name);
+    const Tile given = line(of.arguments[0]);
+    const uint16_t out = place_result(name);
+    if (of.from != DType::Int64) apply(Op::Copy, DType::Int64, of.from, out, {&given, 1});
+    loop_.ops.push_back({.code = Code::Index,
+                         .dtype = DType::Int64,
+                         .out = out,
+                         .x = of.from != DType::Int64 ? out : given.slot,
+                         .bound = lowering_.graph.bounds[of.bound]});
+    used_arguments(name);
   }
 
   void store(uint16_t output) {
     const Id name = formula_.results[output];
-    const DType dtype = step_.streams[output].dtype;
+    const DType dtype = loop_.streams[output].dtype;
     const Write write = output == 0 ? write_ : Write::Store;
-    if (is_row(output)) {
-      const Tile arguments[] = {{.slot = output}, fetch(name)};
+    if (shape_of(output) == Shape::Line) {
+      if (write == Write::Store && is_floating(dtype) && fetch(name).by_rows())
+        return finish(by_rows({Op::Copy, dtype, name}, Ending::Store), output, output);
+      const Tile arguments[] = {{output}, line_or_point(name)};
       if (write == Write::Store) return apply(Op::Copy, dtype, dtype, output, {arguments + 1, 1});
       return apply(combining_op(write), dtype, dtype, output, arguments);
     }
-    const uint16_t values = full_row(name, dtype, dtype);
+    const uint16_t values = line(name).slot;
     TileOp op = access(Code::Store, output);
     op.out = output;
     op.x = values;
     op.write = write;
-    step_.ops.push_back(op);
-    release_row(name, values);
+    loop_.ops.push_back(op);
   }
 
-  const Graph& graph_;
+  Lowering& lowering_;
   const Task& task_;
+  std::span<const Operand> operands_;
   const Formula& formula_;
   Write write_;
-  std::span<const int64_t> pitches_;
-  LoopStep& step_;
-  std::vector<Tile> names_;
+  std::span<const Spread> spreads_;
+  bool in_order_;
+  Loop& loop_;
+  std::vector<Id> uses_;  // that are still to come, for each name
+  std::vector<std::optional<Tile>> tiles_;
+  std::vector<bool> written_;  // for each output
   std::vector<uint16_t> free_;
 };
 
 }  // namespace
 
-void lower_formula(const Graph& graph, const Task& task, Write write,
-                   std::span<const int64_t> pitches, LoopStep& step) {
-  TileCompiler(graph, task, write, pitches, step).run();
+void lower_formula(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads,
+                   bool in_order, Loop& loop) {
+  TileCompiler(lowering, batch, spreads, in_order, loop).run();
 }
 
 }  // namespace finegrad::plan

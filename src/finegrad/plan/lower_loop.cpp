@@ -5,8 +5,6 @@
 namespace finegrad::plan {
 namespace {
 
-// Rows this long are tiles by themselves, so that operands are used where they lie.
-constexpr int64_t kLongRow = 96;
 constexpr int64_t kSmallestSplit = 16384;
 
 struct Dimension {
@@ -28,7 +26,7 @@ bool merge(Dimension& outer, const Dimension& inner) {
   return true;
 }
 
-std::vector<Dimension> element_dimensions(Lowering& lowering, const std::vector<Spread>& spreads) {
+std::vector<Dimension> element_dimensions(Lowering& lowering, std::span<const Spread> spreads) {
   const LayoutData& shape = *spreads[0].pattern->layout;
   std::vector<Dimension> dimensions;
   if (std::ranges::any_of(spreads, [](const Spread& s) { return !s.pattern->table.empty(); })) {
@@ -37,7 +35,7 @@ std::vector<Dimension> element_dimensions(Lowering& lowering, const std::vector<
       std::vector<int64_t> positions;
       positions.reserve(shape.numel);
       spread.pattern->for_each([&](int64_t index) { positions.push_back(index * spread.pitch); });
-      flat.axes.push_back(lowering.axis(std::move(positions)));
+      flat.axes.push_back(lowering.axis(positions));
     }
     return dimensions;
   }
@@ -102,25 +100,37 @@ std::vector<Dimension> merged(std::vector<Dimension> dimensions) {
   return fewer;
 }
 
-void choose_tiles(LoopStep& step) {
-  const int64_t columns = step.counts.back();
-  const int64_t rows = step.counts[step.counts.size() - 2];
+void choose_tiles(Loop& loop) {
+  const int64_t columns = loop.counts.back();
+  const int64_t rows = loop.counts[loop.counts.size() - 2];
   const int64_t pieces = (columns + kTile - 1) / kTile;
-  step.tile_columns = pieces == 1 ? columns : ((columns + pieces - 1) / pieces + 15) / 16 * 16;
-  step.tile_rows = columns >= kLongRow ? 1 : std::min(rows, kTile / 2 / columns);
+  loop.tile_columns = pieces == 1 ? columns : ((columns + pieces - 1) / pieces + 15) / 16 * 16;
+  loop.tile_rows = std::clamp<int64_t>(kTile / columns, 1, rows);
+  loop.one_tile = loop.counts.size() == 2 && loop.tile_rows == rows && pieces == 1;
 }
 
-}  // namespace
-
-LoopStep lower_loop(Lowering& lowering, const Batch& batch) {
-  const Task& task = lowering.task(batch);
-  const std::span<const Operand> operands = lowering.graph.all(task);
-  std::vector<Spread> spreads;
-  for (Id slot = 0; slot < operands.size(); ++slot) spreads.push_back(lowering.spread(batch, slot));
-  for (Id slot = 0; slot < operands.size(); ++slot) {
-    if (operands[slot].shifted()) spreads.push_back(lowering.spread(batch, slot, &Operand::shift));
+Loop loop_over(const std::vector<Dimension>& dimensions, std::span<const Spread> spreads) {
+  Loop loop;
+  for (const Dimension& dimension : dimensions) {
+    const int64_t wanted = &dimension == &dimensions.back() ? 2 * kTile : 8;
+    if (dimension.apart &&
+        (loop.split < 0 || (loop.counts[loop.split] < 8 && dimension.count >= wanted))) {
+      loop.split = static_cast<int>(loop.counts.size());
+    }
+    loop.counts.push_back(dimension.count);
   }
+  choose_tiles(loop);
+  const size_t outer = dimensions.size() - 2;
+  for (size_t i = 0; i < spreads.size(); ++i) {
+    Stream stream{spreads[i].dtype, dimensions[outer].axes[i], dimensions.back().axes[i], {}};
+    for (size_t dim = 0; dim < outer; ++dim) stream.outer.push_back(dimensions[dim].axes[i]);
+    loop.streams.push_back(std::move(stream));
+  }
+  return loop;
+}
 
+Loop make_loop(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads) {
+  const Task& task = lowering.task(batch);
   std::vector<Dimension> dimensions = element_dimensions(lowering, spreads);
   dimensions.insert(dimensions.begin(), {std::ssize(batch.lanes), {}});
   for (const Spread& spread : spreads) dimensions[0].axes.push_back(spread.lanes);
@@ -131,7 +141,8 @@ LoopStep lower_loop(Lowering& lowering, const Batch& batch) {
 
   // Writes that may meet must happen in the recorded order: lane by lane, then row-major.
   const bool in_order =
-      task.write != Write::Sum && (batch.ordered || (task.outputs != 0 && operands[0].shifted()));
+      task.write != Write::Sum &&
+      (batch.ordered || (task.outputs != 0 && lowering.graph.outputs_of(task)[0].shifted()));
   dimensions = merged(std::move(dimensions));
   if (!in_order && dimensions.size() > 1) {
     move_cheapest_last(dimensions);
@@ -142,34 +153,25 @@ LoopStep lower_loop(Lowering& lowering, const Batch& batch) {
     dimensions.insert(dimensions.begin(), {1, std::vector<Axis>(spreads.size(), {1, 0, nullptr})});
   }
 
-  LoopStep step;
-  step.work = work;
-  for (const Dimension& dimension : dimensions) {
-    const int64_t wanted = &dimension == &dimensions.back() ? 2 * kTile : 8;
-    if (dimension.apart &&
-        (step.split < 0 || (step.counts[step.split] < 8 && dimension.count >= wanted))) {
-      step.split = static_cast<int>(step.counts.size());
-    }
-    step.counts.push_back(dimension.count);
+  Loop loop = loop_over(dimensions, spreads);
+  loop.work = work;
+  lower_formula(lowering, batch, spreads, in_order, loop);
+  return loop;
+}
+
+}  // namespace
+
+LoopStep lower_loop(Lowering& lowering, const Batch& batch) {
+  Program& program = lowering.program;
+  const Lowering::Operands operands = lowering.operands(batch);
+  if (operands.body == kNoId) {
+    operands.body = static_cast<Id>(program.loops.size());
+    program.loops.push_back(make_loop(lowering, batch, operands.spreads));
   }
-  choose_tiles(step);
-  std::vector<int64_t> pitches;
-  for (size_t i = 0; i < spreads.size(); ++i) {
-    Stream stream{spreads[i].start,
-                  spreads[i].dtype,
-                  dimensions[dimensions.size() - 2].axes[i],
-                  dimensions.back().axes[i],
-                  {}};
-    for (size_t dim = 0; dim + 2 < dimensions.size(); ++dim)
-      stream.outer.push_back(dimensions[dim].axes[i]);
-    step.streams.push_back(std::move(stream));
-    pitches.push_back(spreads[i].pitch);
-  }
-  lower_formula(lowering.graph, task, lowering.write(batch), pitches, step);
-  lowering.program.work += work;
-  lowering.program.scratch_bytes =
-      std::max(lowering.program.scratch_bytes, (step.scratch_slots + 1) * kSlotBytes);
-  return step;
+  const Loop& loop = program.loops[operands.body];
+  program.work += loop.work;
+  program.scratch_bytes = std::max(program.scratch_bytes, (loop.scratch_slots + 1) * kSlotBytes);
+  return {&loop, operands.starts};
 }
 
 }  // namespace finegrad::plan

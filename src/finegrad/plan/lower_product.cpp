@@ -4,11 +4,9 @@
 namespace finegrad::plan {
 namespace {
 
-MatrixStream matrix(Lowering& lowering, const Batch& batch, Id slot) {
-  const Spread spread = lowering.spread(batch, slot);
+MatrixStream matrix(const Spread& spread) {
   const LayoutData& layout = *spread.pattern->layout;
-  return {spread.start,
-          spread.lanes,
+  return {spread.lanes,
           {layout.sizes[0], layout.strides[0] * spread.pitch, nullptr},
           {layout.sizes[1], layout.strides[1] * spread.pitch, nullptr}};
 }
@@ -24,9 +22,9 @@ void absorb_lanes(Lowering& lowering, MatrixStream& matrix, Axis MatrixStream::*
   positions.reserve(matrix.lanes.count * along.count);
   for (int64_t lane = 0; lane < matrix.lanes.count; ++lane) {
     for (int64_t i = 0; i < along.count; ++i)
-      positions.push_back(position(matrix.lanes, lane) + i * along.stride);
+      positions.push_back(matrix.lanes[lane] + i * along.stride);
   }
-  along = lowering.axis(std::move(positions));
+  along = lowering.axis(positions);
   matrix.packed = along.table != nullptr;
 }
 
@@ -36,35 +34,45 @@ bool overlaps_itself(const MatrixStream& matrix) {
       ->may_overlap();
 }
 
+Product make_product(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads) {
+  Product product{spreads[0].dtype,
+                  lowering.write(batch) != Write::Store,
+                  false,
+                  matrix(spreads[0]),
+                  matrix(spreads[1]),
+                  matrix(spreads[2])};
+  if (batch.lanes.size() == 1) return product;
+  if (is_shared(product.out)) {
+    absorb_lanes(lowering, product.a, &MatrixStream::columns);
+    absorb_lanes(lowering, product.b, &MatrixStream::rows);
+  } else if (is_shared(product.b)) {
+    absorb_lanes(lowering, product.out, &MatrixStream::rows);
+    absorb_lanes(lowering, product.a, &MatrixStream::rows);
+  } else if (is_shared(product.a)) {
+    absorb_lanes(lowering, product.out, &MatrixStream::columns);
+    absorb_lanes(lowering, product.b, &MatrixStream::columns);
+  } else {
+    product.parallel = lowering.lanes_write_apart(batch);
+    return product;
+  }
+  product.out.packed = product.out.packed || overlaps_itself(product.out);
+  product.out.lanes = product.a.lanes = product.b.lanes = {1, 0, nullptr};
+  return product;
+}
+
 }  // namespace
 
 ProductStep lower_product(Lowering& lowering, const Batch& batch) {
-  const Graph& graph = lowering.graph;
-  ProductStep step{graph.values[graph.outputs_of(lowering.task(batch))[0].data.value].dtype,
-                   lowering.write(batch) != Write::Store,
-                   false,
-                   matrix(lowering, batch, 0),
-                   matrix(lowering, batch, 1),
-                   matrix(lowering, batch, 2)};
-  lowering.program.work +=
-      step.out.lanes.count * step.a.rows.count * step.a.columns.count * step.b.columns.count;
-  if (batch.lanes.size() == 1) return step;
-  if (is_shared(step.out)) {
-    absorb_lanes(lowering, step.a, &MatrixStream::columns);
-    absorb_lanes(lowering, step.b, &MatrixStream::rows);
-  } else if (is_shared(step.b)) {
-    absorb_lanes(lowering, step.out, &MatrixStream::rows);
-    absorb_lanes(lowering, step.a, &MatrixStream::rows);
-  } else if (is_shared(step.a)) {
-    absorb_lanes(lowering, step.out, &MatrixStream::columns);
-    absorb_lanes(lowering, step.b, &MatrixStream::columns);
-  } else {
-    step.parallel = lowering.lanes_write_apart(batch);
-    return step;
+  Program& program = lowering.program;
+  const Lowering::Operands operands = lowering.operands(batch);
+  if (operands.body == kNoId) {
+    operands.body = static_cast<Id>(program.products.size());
+    program.products.push_back(make_product(lowering, batch, operands.spreads));
   }
-  step.out.packed = step.out.packed || overlaps_itself(step.out);
-  step.out.lanes = step.a.lanes = step.b.lanes = {1, 0, nullptr};
-  return step;
+  const Product& product = program.products[operands.body];
+  program.work += product.out.lanes.count * product.a.rows.count * product.a.columns.count *
+                  product.b.columns.count;
+  return {&product, operands.starts};
 }
 
 }  // namespace finegrad::plan

@@ -30,9 +30,30 @@ class Lowering {
   }
   Spread spread(const Batch& batch, Id slot, Place Operand::* part = &Operand::data);
   // By a stride if the positions are evenly spaced from 0, and otherwise by a table.
-  Axis axis(std::vector<int64_t> positions);
+  Axis axis(std::span<const int64_t> positions);
+  // Kept once in the program, so equal tables have one address.
+  const int64_t* table(std::span<const int64_t> positions);
   // Whether no two lanes write the same element of the first output.
   bool lanes_write_apart(const Batch& batch) const;
+  // How many terms and outputs read each name of a formula.
+  const std::vector<Id>& uses(Id formula);
+
+  // A batch's operands and then their shifts, and the body that an earlier batch got if it differed
+  // only in where they start.
+  struct Operands {
+    std::span<const Spread> spreads;
+    size_t starts;  // in `Program::starts`
+    Id& body;       // in `Program::loops` or `Program::products`; kNoId until the caller makes it
+  };
+  Operands operands(const Batch& batch);
+
+ private:
+  IdTable table_ids_, form_ids_;
+  std::vector<std::vector<int64_t>> forms_;
+  std::vector<Id> bodies_;
+  std::vector<std::vector<Id>> uses_;
+  std::vector<Spread> spreads_;
+  std::vector<int64_t> positions_, form_;
 };
 
 LoopStep lower_loop(Lowering& lowering, const Batch& batch);
@@ -42,10 +63,10 @@ bool lower_scalars(Lowering& lowering, const Batch& batch);
 
 ProductStep lower_product(Lowering& lowering, const Batch& batch);
 
-// The ops that work out a formula on each tile of `step`, whose streams are the task's operands and
-// then their shifts.
-void lower_formula(const Graph& graph, const Task& task, Write write,
-                   std::span<const int64_t> pitches, LoopStep& step);
+// The ops that work out a formula on each tile of `loop`, whose streams are `spreads`. If
+// `in_order`, writes to the first output that meet must happen row by row.
+void lower_formula(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads,
+                   bool in_order, Loop& loop);
 
 // The op that combines two values as `write` does.
 Op combining_op(Write write);

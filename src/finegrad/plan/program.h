@@ -1,15 +1,18 @@
 // A plan's steps with every address worked out: all that an executor needs.
 //
 // Memory is reached through numbered bases: the arena, which belongs to one run; the program's
-// constants; then the caller's inputs; then the outputs.
+// constants; then the caller's inputs; then the outputs. The turns of a loop differ only in where
+// their operands start, so their steps share one `Loop` or `Product`, which stays in the cache.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "finegrad/kernels/matmul.h"
+#include "finegrad/kernels/row_arithmetic.h"
 #include "finegrad/kernels/rows.h"
 #include "finegrad/trace/trace.h"
 
@@ -39,13 +42,8 @@ struct Address {
   int64_t bytes = 0;
 };
 
-inline int64_t position(const Axis& axis, int64_t i) {
-  return axis.table != nullptr ? axis.table[i] : i * axis.stride;
-}
-
 // An operand of a loop, across lanes and elements.
 struct Stream {
-  Address start;
   DType dtype;
   Axis rows, columns;
   std::vector<Axis> outer;
@@ -54,30 +52,34 @@ struct Stream {
 // One action on a tile. Slots are pointers: first to each stream's tile in memory, then to scratch.
 struct TileOp {
   enum class Code : uint8_t {
-    Apply,        // out = kernel(x, y, z)
-    Load,         // out = stream x, moved on by the offsets in y times `scale` if `shifted`
-    Store,        // stream out, moved on likewise, meets x by `write`
-    MultiplyAdd,  // stream out += stream x * stream y
-    Index,        // out = offsets of the int64 indices in x
-    Check,        // x has the bits of y
+    Apply,   // out = kernel(x, y, z)
+    ByRows,  // row_kernel(out, x, y, z)
+    Load,    // out = stream x, moved on by the offsets in y times `scale` if `shifted`
+    Store,   // stream out, moved on likewise, meets x by `write`
+    Index,   // out = offsets of the int64 indices in x
+    Check,   // x has the bits of y
   };
 
   Code code;
   DType dtype;
   Write write = Write::Store;
   uint8_t uniform = 0;  // for Apply: which operands are one element
+  uint8_t tabled = 0;   // for ByRows: which of `rows` cover their whole stream, not one tile
   bool shifted = false;
   bool shift_by_row = false;  // y has one offset for each row, not for each element
   uint16_t out = 0, x = 0, y = 0, z = 0;
   kernels::MapKernel kernel = nullptr;
+  kernels::RowKernel row_kernel = nullptr;
+  std::array<const int64_t*, 4> rows = {};  // where those of out, x, y and z start
   int64_t scale = 1;
   Bound bound = {};
 };
 
 // Elementwise work, tile by tile. Its dimensions are the outer ones, then rows, then columns.
-struct LoopStep {
+struct Loop {
   std::vector<int64_t> counts;
   int64_t tile_rows = 1, tile_columns = 1;
+  bool one_tile = false;
   int split = -1;  // a dimension that threads may share out
   int64_t work = 0;
   uint16_t scratch_slots = 0;
@@ -85,48 +87,62 @@ struct LoopStep {
   std::vector<TileOp> ops;
 };
 
-// One op on single elements.
-struct ScalarOp {
-  enum class Code : uint8_t {
-    Kernel,
-    Move4,
-    Move8,
-    AddFloat,
-    SubFloat,
-    MulFloat,
-    DivFloat,
-    AddDouble,
-    SubDouble,
-    MulDouble,
-    DivDouble,
-  };
-  struct Cell {
-    uint32_t base, bytes;
-  };
+struct LoopStep {
+  const Loop* loop;
+  size_t starts;  // in `Program::starts`, one for each stream
+};
 
-  Code code;
-  Cell out, x, y, z;
-  kernels::MapKernel kernel;
+// One op on single elements. Arithmetic also leaves its result in a register, from which the next
+// op can take it: along a chain, no op waits for memory.
+struct ScalarOp {
+  enum class Action : uint8_t {
+    Move,
+    Neg,
+    Add,
+    Sub,
+    Mul,
+    Div,
+    AddProduct,  // z + x * y
+    SubProduct,  // z - x * y
+    Where,       // z ? x : y
+    Kernel,      // op(x, y, z)
+  };
+  enum Role : uint8_t { kOut, kX, kY, kZ };
+
+  // `wide` is for elements of 8 bytes. `held` is the operand in the register, or kOut for none.
+  static constexpr uint8_t code_of(Action action, bool wide, Role held) {
+    return static_cast<int>(action) * 8 + (wide ? 4 : 0) + held;
+  }
+
+  uint8_t code;
+  Op op;
+  DType to, from;
+  std::array<uint8_t, 4> bases;  // by role
+  std::array<uint32_t, 4> bytes;
 };
 
 // A run of steps too small to pay for a loop each.
 struct ScalarStep {
-  std::vector<ScalarOp> ops;
+  size_t begin, end;  // in `Program::scalar_ops`
 };
 
 // A matrix in each lane. One whose sides are tables is packed before use.
 struct MatrixStream {
-  Address start;
   Axis lanes, rows, columns;
   bool packed = false;
 };
 
 // Lanes that share a factor or a sum have been merged into one product.
-struct ProductStep {
+struct Product {
   DType dtype;
   bool add;
   bool parallel;  // lanes write apart
   MatrixStream out, a, b;
+};
+
+struct ProductStep {
+  const Product* product;
+  size_t starts;  // in `Program::starts`: of out, a and b
 };
 
 struct CallStep {
@@ -170,11 +186,15 @@ struct Program {
   };
 
   Program() = default;
-  Program(const Program&) = delete;  // axes point into `tables`
+  Program(const Program&) = delete;  // its parts point into each other
   Program& operator=(const Program&) = delete;
   ~Program() = default;
 
   std::vector<Step> steps;
+  std::vector<Address> starts;
+  std::vector<ScalarOp> scalar_ops;
+  std::deque<Loop> loops;
+  std::deque<Product> products;
   int64_t arena_bytes = 0;
   std::vector<std::byte> arena_constants;  // the start of the arena
   std::vector<std::byte> constants;

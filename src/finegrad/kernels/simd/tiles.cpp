@@ -15,24 +15,6 @@ HWY_BEFORE_NAMESPACE();
 namespace finegrad::kernels::HWY_NAMESPACE {
 namespace {
 
-// The positions along an axis, found without a branch.
-class Positions {
- public:
-  HWY_INLINE explicit Positions(const Axis& axis)
-      : table_(axis.table != nullptr ? axis.table : &kZero),
-        index_mask_(axis.table != nullptr ? -1 : 0),
-        stride_(axis.stride & ~index_mask_) {}
-
-  HWY_INLINE int64_t operator[](int64_t i) const { return table_[i & index_mask_] + i * stride_; }
-
- private:
-  static constexpr int64_t kZero = 0;
-
-  const int64_t* table_;
-  int64_t index_mask_;
-  int64_t stride_;
-};
-
 HWY_INLINE bool has_stride(const Axis& axis, int64_t stride) {
   return axis.table == nullptr && axis.stride == stride;
 }
@@ -87,8 +69,8 @@ class Mover {
 
  public:
   static HWY_INLINE void move(Base base, Tile tile, const Axis& rows, const Axis& columns) {
-    if (rows.count == 1) return line(base + Positions(rows)[0], tile, columns.count, columns);
-    if (columns.count == 1) return line(base + Positions(columns)[0], tile, rows.count, rows);
+    if (rows.count == 1) return line(base + rows[0], tile, columns.count, columns);
+    if (columns.count == 1) return line(base + columns[0], tile, rows.count, rows);
     plane(base, tile, rows, columns);
   }
 
@@ -145,13 +127,13 @@ class Mover {
       if (width >= 4 * kFull<T> || (Move::kOrdered && !one_pack && !keeps_apart(rows, width))) {
         return by_rows<contiguous>(base, tile, rows, width);
       }
-      return for_each_pack<T>(0, width, Band{base, tile, Positions(rows), rows.count, width});
+      return for_each_pack<T>(0, width, Band{base, tile, rows, rows.count, width});
     }
     if (kSide != 1 && has_stride(rows, 1) && rows.count >= kSide &&
         (!Move::kOrdered || keeps_apart(columns, rows.count))) {
       return transposed(base, tile, rows.count, columns);
     }
-    const Positions row(rows);
+    const Axis row = rows;
     for (int64_t r = 0; r < rows.count; ++r) line(base + row[r], tile + r * width, width, columns);
   }
 
@@ -169,7 +151,7 @@ class Mover {
   struct Band {
     Base base;
     Tile tile;
-    Positions row;
+    Axis row;
     int64_t height;
     int64_t width;
 
@@ -185,7 +167,7 @@ class Mover {
   // A width that is known here leaves no loop inside a row.
   template <void kRow(Base, Tile, int64_t), int kWidth = 0>
   static HWY_NOINLINE void by_rows(Base base, Tile tile, const Axis& rows, int64_t width) {
-    const Positions row(rows);
+    const Axis row = rows;
     const int64_t height = rows.count;
     if constexpr (kWidth != 0) width = kWidth;
     for (int64_t r = 0; r < height; ++r) kRow(base + row[r], tile + r * width, width);
@@ -193,11 +175,11 @@ class Mover {
 
   template <int kWidth>
   static HWY_NOINLINE void narrow(Base base, Tile tile, const Axis& rows, const Axis& columns) {
-    const Positions row(rows);
+    const Axis row = rows;
     const int64_t height = rows.count;
     int64_t offsets[kWidth];
 #pragma GCC unroll 3
-    for (int c = 0; c < kWidth; ++c) offsets[c] = Positions(columns)[c];
+    for (int c = 0; c < kWidth; ++c) offsets[c] = columns[c];
     for (int64_t r = 0; r < height; ++r, tile += kWidth) {
       const Base start = base + row[r];
 #pragma GCC unroll 3
@@ -207,7 +189,7 @@ class Mover {
 
   // The rows have stride 1, and the order does not matter.
   static HWY_NOINLINE void transposed(Base base, Tile tile, int64_t height, const Axis& columns) {
-    const Positions column(columns);
+    const Axis column = columns;
     const int64_t width = columns.count;
     const int64_t squared = height / kSide * kSide;
     int64_t c = 0;
@@ -249,7 +231,7 @@ HWY_NOINLINE void fold_rows(T* base, const T* tile, int64_t rows, const Axis& co
     return for_each_pack<T>(0, width, FoldStep<W, T>{base, tile, rows, width});
   }
   for (int64_t c = 0; c < width; ++c) {
-    const FoldStep<W, T> step{base + Positions(columns)[c], tile + c, rows, width};
+    const FoldStep<W, T> step{base + columns[c], tile + c, rows, width};
     step.template at<Pack<T, 1>>(0);
   }
 }
