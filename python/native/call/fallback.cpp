@@ -48,6 +48,7 @@ class PyTorchRoutine : public Routine {
 
   std::string_view name() const override { return operation_.name(); }
   bool has_effects() const override { return has_effects_; }
+  bool needs_host() const override { return true; }
 
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
     const nb::gil_scoped_acquire gil;

@@ -8,16 +8,15 @@
 namespace finegrad::exec {
 
 Outcome run_step(const plan::CallStep& step, const Memory& memory) {
-  std::vector<Array> arrays(step.arguments.size());
-  const std::span<const Array> all = arrays;
-  for (int64_t lane = 0; lane < step.lanes; ++lane) {
-    for (size_t i = 0; i < arrays.size(); ++i) {
-      const plan::CallStep::Argument& argument = step.arguments[i];
-      const int64_t bytes = argument.lanes[lane] * size_of(argument.dtype);
-      arrays[i] = {memory.at(argument.start) + bytes, argument.layout.get(), argument.dtype};
-    }
-    step.routine->run(all.first(step.outputs), all.subspan(step.outputs));
+  std::vector<LaneArray> arrays;
+  arrays.reserve(step.arguments.size());
+  for (const plan::CallStep::Argument& argument : step.arguments) {
+    arrays.push_back({{memory.at(argument.start), argument.layout.get(), argument.dtype},
+                      argument.lanes.stride,
+                      argument.lanes.table});
   }
+  const std::span<const LaneArray> all = arrays;
+  step.routine->run_lanes(step.lanes, all.first(step.outputs), all.subspan(step.outputs));
   return Outcome::Done;
 }
 

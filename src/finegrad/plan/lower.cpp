@@ -15,6 +15,7 @@ CallStep lower_call(Lowering& lowering, const Batch& batch) {
         {spread.start, spread.lanes, Layout(spread.pattern->layout->sizes, strides), spread.dtype});
   }
   lowering.program.has_effects |= step.routine->has_effects();
+  lowering.program.work += step.lanes * step.routine->work();
   return step;
 }
 
