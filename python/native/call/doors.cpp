@@ -7,7 +7,6 @@
 #include "native/call/doors.h"
 
 #include <deque>
-#include <unordered_map>
 
 #include "native/call/constructors.h"
 #include "native/call/custom_function.h"
@@ -15,6 +14,7 @@
 #include "native/call/module_calls.h"
 #include "native/call/state.h"
 #include "native/call/swaps.h"
+#include "native/ops/identity_map.h"
 
 namespace finegrad::python {
 namespace {
@@ -27,7 +27,7 @@ struct Builtin {
 struct Doors {
   std::deque<EntrySwap> entries;
   std::vector<PointerSwap> pointers;
-  std::unordered_map<PyObject*, Builtin> builtins;
+  IdentityMap<Builtin> builtins;
   PyMappingMethods subscripts{};
   nb::object mode, push_mode, pop_mode, get_item, set_item;
   nb::object stand_ins;
@@ -95,7 +95,7 @@ PyObject* call_original(PyObject* self, const Builtin& builtin, const Arguments&
 
 PyObject* call_builtin(PyObject* self, PyObject* const* values, size_t count, PyObject* keywords) {
   const Arguments arguments = vector_arguments(values, count, keywords);
-  const Builtin& builtin = doors.builtins.find(self)->second;
+  const Builtin& builtin = *doors.builtins.find(self);
   // PyTorch refuses a native object as `self` before it looks for `__torch_function__`.
   const bool is_ours = active != nullptr || (arguments.count > 0 && is_native(values[0]));
   return is_ours ? dispatch(builtin.op, self, arguments) : call_original(self, builtin, arguments);
@@ -103,7 +103,7 @@ PyObject* call_builtin(PyObject* self, PyObject* const* values, size_t count, Py
 
 PyObject* get_grad_mode(PyObject* self, PyObject* const* values, size_t count, PyObject* keywords) {
   if (active != nullptr) return Py_NewRef(modes.grad_enabled ? Py_True : Py_False);
-  return call_original(self, doors.builtins[self], vector_arguments(values, count, keywords));
+  return call_original(self, *doors.builtins.find(self), vector_arguments(values, count, keywords));
 }
 
 PyObject* set_grad_mode(PyObject* self, PyObject* const* values, size_t count, PyObject* keywords) {
@@ -112,8 +112,8 @@ PyObject* set_grad_mode(PyObject* self, PyObject* const* values, size_t count, P
   const bool is_unchanged =
       arguments.count == 1 &&
       nb::steal(PyObject_CallNoArgs(pytorch.is_grad_enabled.ptr())).is(values[0]);
-  PyObject* result =
-      is_unchanged ? Py_NewRef(Py_None) : call_original(self, doors.builtins[self], arguments);
+  PyObject* result = is_unchanged ? Py_NewRef(Py_None)
+                                  : call_original(self, *doors.builtins.find(self), arguments);
   if (result != nullptr && (shut.was_active() || own_call() == nullptr)) {
     modes.grad_enabled = values[0] == Py_True;
   }
@@ -265,10 +265,8 @@ void add_builtin(nb::handle function, vectorcallfunc replacement) {
   if (Py_IS_TYPE(object, &PyMethodDescr_Type)) {
     place = &reinterpret_cast<PyMethodDescrObject*>(object)->vectorcall;
   }
-  if (place == nullptr ||
-      !doors.builtins.try_emplace(object, Builtin{*place, find_op(object)}).second) {
-    return;
-  }
+  if (place == nullptr || doors.builtins.find(object) != nullptr) return;
+  doors.builtins.add(object, {*place, find_op(object)});
   function.inc_ref();
   doors.pointers.push_back(pointer_swap(*place, replacement));
 }

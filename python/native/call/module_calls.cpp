@@ -10,23 +10,31 @@ namespace {
 struct Known {
   nb::handle global_hooks, module_call_impl, module_getattr;
   getattrofunc module_lookup = nullptr;
+  nb::handle member_kinds[3];
+  nb::handle hook_kinds[4];  // the first two are on the backward pass
 };
 Known known;
 
 std::vector<nb::object>& swapped_types = *new std::vector<nb::object>;
 
+// Null if there is none. `name` is a plain string, so the search cannot fail.
+PyObject* entry(nb::handle dict, nb::handle name) {
+  return PyDict_GetItemWithError(dict.ptr(), name.ptr());
+}
+
 // `Module.__getattr__` without the exception that precedes it. What this does not find at once is
 // left to the original.
 PyObject* module_attribute(PyObject* self, PyObject* name) {
-  if (active != nullptr && _PyType_Lookup(Py_TYPE(self), name) == nullptr) {
+  if (active != nullptr && PyUnicode_CheckExact(name) &&
+      _PyType_Lookup(Py_TYPE(self), name) == nullptr) {
     const nb::object attributes = nb::steal(PyObject_GenericGetDict(self, nullptr));
     if (!attributes) return nullptr;
-    if (PyObject* found = PyDict_GetItem(attributes.ptr(), name)) return Py_NewRef(found);
-    for (const nb::handle kind :
-         {FINEGRAD_NAME("_parameters"), FINEGRAD_NAME("_buffers"), FINEGRAD_NAME("_modules")}) {
-      PyObject* members = PyDict_GetItem(attributes.ptr(), kind.ptr());
+    if (PyObject* found = entry(attributes, name)) return Py_NewRef(found);
+    for (const nb::handle kind : known.member_kinds) {
+      PyObject* members = entry(attributes, kind);
       if (members == nullptr || !PyDict_CheckExact(members)) break;
-      if (PyObject* found = PyDict_GetItem(members, name)) return Py_NewRef(found);
+      if (PyDict_GET_SIZE(members) == 0) continue;
+      if (PyObject* found = entry(members, name)) return Py_NewRef(found);
     }
   }
   return known.module_lookup(self, name);
@@ -46,17 +54,39 @@ void swap_module_lookup(PyTypeObject* type) {
   type->tp_getattro = module_attribute;
 }
 
-// The first two kinds are hooks on the backward pass.
 bool has_hooks(nb::handle module, size_t first, size_t last) {
-  const nb::handle kinds[] = {FINEGRAD_NAME("_backward_hooks"),
-                              FINEGRAD_NAME("_backward_pre_hooks"), FINEGRAD_NAME("_forward_hooks"),
-                              FINEGRAD_NAME("_forward_pre_hooks")};
   for (size_t i = first; i < last; ++i) {
-    if (is_true(items_of(known.global_hooks.ptr())[i]) || is_true(nb::getattr(module, kinds[i]))) {
+    if (is_true(items_of(known.global_hooks.ptr())[i]) ||
+        is_true(nb::getattr(module, known.hook_kinds[i]))) {
       return true;
     }
   }
   return false;
+}
+
+// The class's `forward`, if calling that is plainly all that calling `module` does; else null.
+PyObject* plain_forward(PyObject* module) {
+  PyTypeObject* type = Py_TYPE(module);
+  if (type->tp_getattro != module_attribute) return nullptr;
+  const nb::object attributes = own(PyObject_GenericGetDict(module, nullptr));
+  const auto is_empty = [](PyObject* hooks) {
+    return hooks != nullptr && PyDict_Check(hooks) && PyDict_GET_SIZE(hooks) == 0;
+  };
+  for (size_t i = 0; i < std::size(known.hook_kinds); ++i) {
+    if (!is_empty(PyTuple_GET_ITEM(known.global_hooks.ptr(), i)) ||
+        !is_empty(entry(attributes, known.hook_kinds[i]))) {
+      return nullptr;
+    }
+  }
+  const auto inherited = [&](nb::handle name) {
+    return entry(attributes, name) == nullptr ? _PyType_Lookup(type, name.ptr()) : nullptr;
+  };
+  if (inherited(FINEGRAD_NAME("_compiled_call_impl")) != Py_None ||
+      _PyType_Lookup(type, FINEGRAD_NAME("_call_impl").ptr()) != known.module_call_impl.ptr()) {
+    return nullptr;
+  }
+  PyObject* forward = inherited(FINEGRAD_NAME("forward"));
+  return forward != nullptr && PyFunction_Check(forward) ? forward : nullptr;
 }
 
 }  // namespace
@@ -65,12 +95,17 @@ void load_module_calls() {
   const nb::object module = pytorch.module.attr("Module");
   known = {nb::getattr(pytorch.module, "GLOBAL_MODULE_HOOKS").release(),
            nb::getattr(module, "_call_impl").release(),
-           nb::getattr(module, "__getattr__").release(), as_type(module)->tp_getattro};
+           nb::getattr(module, "__getattr__").release(),
+           as_type(module)->tp_getattro,
+           {FINEGRAD_NAME("_parameters"), FINEGRAD_NAME("_buffers"), FINEGRAD_NAME("_modules")},
+           {FINEGRAD_NAME("_backward_hooks"), FINEGRAD_NAME("_backward_pre_hooks"),
+            FINEGRAD_NAME("_forward_hooks"), FINEGRAD_NAME("_forward_pre_hooks")}};
 }
 
 nb::object call_module(nb::handle original, const Arguments& arguments) {
   if (active == nullptr || arguments.count == 0) return call_with(original, arguments);
   PyObject* module = arguments.values[0];
+  if (PyObject* forward = plain_forward(module)) return call_with(nb::borrow(forward), arguments);
   swap_module_lookup(Py_TYPE(module));
   if (has_hooks(module, 0, 2)) {
     return run_in_pytorch(original, arguments, "a module has a backward hook");

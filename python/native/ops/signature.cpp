@@ -32,6 +32,9 @@ PyObject* evaluate(std::string_view expression) {
 // Whether `value` asks for no more than the default of a parameter that finegrad does not act on.
 bool means_default(PyObject* name, PyObject* value, PyObject* fallback) {
   if (value == fallback) return true;
+  if (Py_TYPE(value) == Py_TYPE(fallback) && PyFloat_CheckExact(value)) {
+    return PyFloat_AS_DOUBLE(value) == PyFloat_AS_DOUBLE(fallback);
+  }
   if (is_named(name, "device")) return is_cpu_device(value);
   if (is_named(name, "layout") || is_named(name, "memory_format")) return value == Py_None;
   return Py_TYPE(value) == Py_TYPE(fallback) &&

@@ -1,37 +1,92 @@
 #include "native/ops/subscript.h"
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/trace/tracing.h"
 #include "native/ops/data.h"
 
 namespace finegrad::python {
 namespace {
 
-bool is_whole_slice(PyObject* key) {
-  if (!PySlice_Check(key)) return false;
-  const auto* slice = reinterpret_cast<PySliceObject*>(key);
-  return slice->start == Py_None && slice->stop == Py_None && slice->step == Py_None;
-}
-
-// The view for a key that is an int or a native 0-d integer tensor; undefined for any other.
-Tensor select_by(const Tensor& x, int dim, PyObject* key) {
-  if (int64_t at = 0; PyLong_CheckExact(key) && parse_long(key, at)) return select(x, dim, at);
-  if (!is_native(key)) return {};
+// Reads an int. Outside a trace, which must see it as a value, a native 0-d integer tensor is one.
+bool parse_position(PyObject* key, int64_t& out) {
+  if (PyLong_CheckExact(key)) return parse_long(key, out);
+  if (!is_native(key) || is_tracing()) return false;
   const Tensor& at = as_native(key)->value;
-  return at.defined() && at.rank() == 0 && is_integer(at.dtype()) ? select(x, dim, at) : Tensor();
+  if (!at.defined() || at.rank() != 0 || at.dtype() != DType::Int64) return false;
+  out = *reinterpret_cast<const int64_t*>(at.view().data());
+  return true;
 }
 
-// The view for x[i], x[:, i] and x[i, j, ...] with ints, without a list of indices; else undefined.
-Tensor short_view(const Tensor& x, PyObject* key) {
-  if (!PyTuple_CheckExact(key)) return x.rank() > 0 ? select_by(x, 0, key) : Tensor();
-  const std::span<PyObject* const> keys = items_of(key);
-  if (keys.empty() || std::ssize(keys) > x.rank()) return {};
-  if (keys.size() == 2 && is_whole_slice(keys[0])) return select_by(x, 1, keys[1]);
-  for (PyObject* item : keys) {
-    if (!PyLong_CheckExact(item)) return {};
+// Adds to `delta` the offset of `key` along dimension `dim`; false if it is no position there.
+bool step_to(const LayoutData& layout, int dim, PyObject* key, int64_t& delta) {
+  int64_t at = 0;
+  if (dim >= layout.rank() || !parse_position(key, at)) return false;
+  if (at < 0) at += layout.sizes[dim];
+  if (at < 0 || at >= layout.sizes[dim]) return false;
+  delta += at * layout.strides[dim];
+  return true;
+}
+
+// Cuts a dimension of `size` to a slice without a step; false for any other slice.
+bool cut(PyObject* key, int64_t& size, int64_t& start) {
+  const auto* slice = reinterpret_cast<PySliceObject*>(key);
+  const auto bound = [&](PyObject* object, int64_t& out) {
+    if (object == Py_None) return true;
+    if (!parse_position(object, out)) return false;
+    out = std::clamp<int64_t>(out < 0 ? out + size : out, 0, size);
+    return true;
+  };
+  int64_t stop = size;
+  if (slice->step != Py_None || !bound(slice->start, start) || !bound(slice->stop, stop))
+    return false;
+  size = std::max<int64_t>(stop - start, 0);
+  return true;
+}
+
+// The view for positions, slices without steps, None and `...`, made in one step; else undefined.
+[[gnu::noinline]] Tensor basic_view(const Tensor& x, std::span<PyObject* const> keys) {
+  const LayoutData& from = *x.layout();
+  Dims sizes;
+  Dims strides;
+  int64_t delta = 0;
+  int dim = 0;
+  const auto keep = [&](int64_t size) {
+    sizes.push_back(size);
+    strides.push_back(from.strides[dim++]);
+  };
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (PySlice_Check(keys[i]) && dim < from.rank()) {
+      int64_t size = from.sizes[dim];
+      int64_t start = 0;
+      if (!cut(keys[i], size, start)) return {};
+      delta += start * from.strides[dim];
+      keep(size);
+    } else if (keys[i] == Py_None) {
+      sizes.push_back(1);
+      strides.push_back(dim < from.rank() ? from.sizes[dim] * from.strides[dim] : 1);
+    } else if (keys[i] == Py_Ellipsis) {
+      int later = 0;
+      for (PyObject* key : keys.subspan(i + 1)) later += key != Py_None ? 1 : 0;
+      while (dim < from.rank() - later) keep(from.sizes[dim]);
+      if (std::ranges::count(keys, Py_Ellipsis) > 1) return {};
+    } else if (!step_to(from, dim++, keys[i], delta)) {
+      return {};
+    }
   }
-  Tensor view = select_by(x, 0, keys[0]);
-  for (size_t i = 1; i < keys.size() && view.defined(); ++i) view = select_by(view, 0, keys[i]);
-  return view;
+  while (dim < from.rank()) keep(from.sizes[dim]);
+  return restride(x, sizes, strides, delta);
+}
+
+// The same, and sooner for positions alone, whose layout needs no search.
+[[gnu::always_inline]] inline Tensor short_view(const Tensor& x, PyObject* const& key) {
+  const auto keys = PyTuple_CheckExact(key) ? items_of(key) : std::span(&key, 1);
+  int64_t delta = 0;
+  Layout rest = x.layout();
+  for (PyObject* item : keys) {
+    if (!step_to(*rest, 0, item, delta)) return basic_view(x, keys);
+    rest = rest.without(0);
+  }
+  return make_view(x, std::move(rest), delta);
 }
 
 bool parse_bound(PyObject* object, int64_t& out) { return object == Py_None || parse(object, out); }
@@ -104,12 +159,17 @@ class Indices {
   size_t count_ = 0;
 };
 
+[[gnu::noinline]] Tensor pick(const Tensor& x, PyObject* key) {
+  Indices indices;
+  return indices.parse(key) ? index(x, indices.entries()) : Tensor();
+}
+
 }  // namespace
 
 Tensor get_item(const Tensor& x, PyObject* key) {
-  if (Tensor view = short_view(x, key); view.defined()) return view;
-  Indices indices;
-  return indices.parse(key) ? index(x, indices.entries()) : Tensor();
+  Tensor picked = short_view(x, key);
+  if (!picked.defined()) picked = pick(x, key);
+  return picked;
 }
 
 bool set_item(const Tensor& x, PyObject* key, const Operand& values) {

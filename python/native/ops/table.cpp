@@ -8,6 +8,7 @@
 #include <deque>
 
 #include "finegrad/kernels/rows.h"
+#include "native/ops/identity_map.h"
 #include "native/ops/native_op.h"
 #include "native/tensor/slots.h"
 
@@ -19,6 +20,8 @@ std::vector<EntryPoint> module_functions;
 // Callable to position in `ops`. A dict, because a property's getter is a new but equal object at
 // each use.
 PyObject* positions = nullptr;
+// The same for the very objects that are its keys.
+IdentityMap<const NativeOp*>& by_identity = *new IdentityMap<const NativeOp*>;
 // For the tests and the docs: each row's names in full, such as "Tensor.sum", and its signature.
 std::vector<std::pair<std::vector<std::string>, std::string>> listing;
 
@@ -34,6 +37,7 @@ NativeOp& op_for(nb::handle function, const std::string& name) {
   if (!known.contains(function)) {
     known[function] = ops.size();
     ops.push_back({name, {}});
+    by_identity.add(function.ptr(), &ops.back());
   }
   return ops[nb::cast<size_t>(known[function])];
 }
@@ -89,6 +93,7 @@ bool is_pytorchs(nb::handle function) {
 }
 
 const NativeOp* find_op(PyObject* function) {
+  if (const NativeOp* const* op = by_identity.find(function)) return *op;
   PyObject* position = PyDict_GetItem(positions, function);
   return position == nullptr ? nullptr : &ops[PyLong_AsSize_t(position)];
 }

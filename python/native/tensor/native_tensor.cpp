@@ -21,15 +21,19 @@ int spare_count = 0;
 
 Member repr_member;
 
-NativeTensor* allocate() {
-  if (NativeTensor* object = spare) {
-    spare = object->next;
-    --spare_count;
-    return object;
-  }
+[[gnu::noinline]] NativeTensor* allocate_anew() {
   void* memory = PyObject_Malloc(sizeof(NativeTensor));
   if (memory == nullptr) throw std::bad_alloc();
-  return static_cast<NativeTensor*>(memory);
+  return as_native(PyObject_Init(static_cast<PyObject*>(memory), native_tensor_type));
+}
+
+// A spare object keeps its type and its reference to that.
+NativeTensor* allocate() {
+  if (spare == nullptr) return allocate_anew();
+  NativeTensor* object = std::exchange(spare, spare->next);
+  --spare_count;
+  Py_SET_REFCNT(&object->ob_base, 1);
+  return object;
 }
 
 void deallocate(PyObject* object) {
@@ -42,8 +46,11 @@ void deallocate(PyObject* object) {
   Py_XDECREF(self->dict);
   Py_XDECREF(self->real);
   self->value.~Tensor();
-  Py_DECREF(native_tensor_type);
-  if (spare_count == kSpareLimit) return PyObject_Free(self);
+  if (spare_count == kSpareLimit) {
+    PyObject_Free(self);
+    Py_DECREF(native_tensor_type);
+    return;
+  }
   self->next = std::exchange(spare, self);
   ++spare_count;
 }
@@ -64,7 +71,6 @@ PyObject* repr(PyObject* self) { return repr_member(self); }
 
 PyObject* wrap(Tensor value) {
   NativeTensor* self = allocate();
-  PyObject_Init(&self->ob_base, native_tensor_type);
   new (&self->value) Tensor(std::move(value));
   self->real = self->dict = self->weak_references = nullptr;
   self->next = nullptr;

@@ -86,6 +86,10 @@ PyObject* compare(PyObject* self, PyObject* right, int relation) {
 }
 
 int truth(PyObject* self) {
+  if (const Tensor* x = live(self);
+      x != nullptr && x->dtype() == DType::Bool && x->numel() == 1 && !is_tracing()) {
+    return x->storage().data[x->offset()] != std::byte{0} ? 1 : 0;
+  }
   PyObject* result = attempt([&]() -> PyObject* {
     const Tensor* x = live(self);
     return x == nullptr ? nullptr : Py_NewRef(static_cast<bool>(*x) ? Py_True : Py_False);

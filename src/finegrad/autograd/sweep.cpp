@@ -217,7 +217,7 @@ void Sweep::run_hooks(int32_t slot, Node& node, Lineage lineage) {
       prefetch(*history_.entries()[next[4]].node, *history_.entries()[next[2]].node);
     const Flags flags = flags_[position];
     if ((flags & kWatched) != 0) run_watches(position, node);
-    if (!gradients_.products.empty()) gradients_.products.flush(gradients_, position);
+    gradients_.products.flush(gradients_, position);
     Ref<Root>& buffer = gradients_.buffers[position];
     if (!buffer && (node.size != 0 || !gradients_.parcels.contains(position))) continue;
     if ((flags & kRuns) != 0) {

@@ -26,6 +26,9 @@ void drop_last(const Array& array, LayoutData& starts) {
 // Calls `f(out, in)` for each element of `out` and the line of `in` that belongs to it.
 template <class Out, class In, class F>
 void for_each_line(const Array& out, const Array& in, const F& f) {
+  if (in.layout->rank() <= 1) {
+    return f(reinterpret_cast<Out*>(out.data), reinterpret_cast<const In*>(in.data));
+  }
   LayoutData layout;
   drop_last(in, layout);
   const Array starts = {in.data, &layout, in.dtype};

@@ -43,7 +43,10 @@ Root& Gradients::writable(int32_t slot, const Node& node) {
   if (!buffer) {
     buffer = Root::make(zero_storage(node.dtype, node.size));
   } else if (!is_exclusive(*buffer) || (buffer->node && buffer->node->is_leaf())) {
-    buffer = Ref(&clone(flat(buffer)).root());
+    const Storage& shared = *buffer->storage;
+    buffer = recorded || shared.size > kSingleThreaded
+                 ? Ref(&clone(flat(buffer)).root())
+                 : Root::make(constant_storage(shared.data, shared.dtype, shared.size));
   }
   return *buffer;
 }
@@ -81,6 +84,16 @@ void Gradients::add(int32_t slot, Node& node, Ref<Root> buffer) {
 Tensor Backward::target(size_t operand) const {
   const Edge& to = edge(operand);
   return {Ref(&sweep.writable(targets_[operand], *to.node)), to.layout, to.offset};
+}
+
+GradientRow Backward::row(size_t operand) const {
+  const Edge& to = edge(operand);
+  Ref<Root>& total = sweep.buffers[targets_[operand]];
+  if (total || to.layout->numel != to.node->size) {
+    return {sweep.writable(targets_[operand], *to.node).storage->at(to.offset), true};
+  }
+  total = Root::make(Storage::allocate(to.node->dtype, to.node->size));
+  return {total->storage->data, false};
 }
 
 Tensor Backward::saved(size_t index) const {

@@ -37,6 +37,12 @@ inline bool is_exclusive(const Root& buffer) {
   return buffer.refs == 1 && buffer.storage->refs == 1 && !buffer.storage->lent;
 }
 
+// Where a kernel puts an operand's gradient, and whether it must add to what is there.
+struct GradientRow {
+  std::byte* data = nullptr;
+  bool add = false;
+};
+
 class Backward {
  public:
   Backward(Gradients& sweep, Node& node, int32_t slot, const int32_t* targets)
@@ -58,6 +64,8 @@ class Backward {
   }
   // An operand's gradient so far, to add to in place.
   Tensor target(size_t operand) const;
+  // The same for a kernel, if the operand is contiguous and the sweep is not recorded.
+  GradientRow row(size_t operand) const;
 
   // Saved values: without history, or with that of an operand or of the result if the sweep
   // creates a graph.

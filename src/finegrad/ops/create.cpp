@@ -13,6 +13,8 @@ Tensor filled(const Layout& layout, Scalar value, DType dtype) {
   if (value.dtype() != DType::Float64 && !value.as<bool>()) {
     return {Root::make(zero_storage(dtype, layout->numel)), layout};
   }
+  if (layout->numel == 1 && !is_tracing())
+    return {Root::make(constant_storage(value, dtype)), layout};
   Tensor result = allocate(layout, dtype);
   run_fill(result.view(), value);
   return result;

@@ -23,7 +23,12 @@ DType compute_type(Op op, DType dtype) {
 
 // The result follows, as PyTorch's does, the order in memory of the first operand of its shape.
 Layout result_layout(std::string_view op, std::span<const Tensor* const> operands) {
-  if (operands.size() == 1) return Layout::dense_like(operands[0]->layout());
+  const Layout& first = operands[0]->layout();
+  const auto fits = [&](const Tensor* x) { return broadcasts_to(x->shape(), first->sizes); };
+  if (operands.size() == 1 ||
+      (std::ranges::all_of(operands.subspan(1), fits) && !first->may_overlap())) {
+    return Layout::dense_like(first);
+  }
   Dims shape = operands[0]->shape();
   for (const Tensor* x : operands.subspan(1)) shape = broadcast_shapes(op, shape, x->shape());
   for (const Tensor* x : operands) {
@@ -105,12 +110,32 @@ template <int kArity>
   return unary(op, to(x, compute_type(op, x.dtype())));
 }
 
+[[gnu::noinline]] Tensor promoted(Op op, const Tensor& x, Scalar y) {
+  const DType dtype = compute_type(op, result_type(x, y));
+  if (is_floating(dtype)) return apply(op, to(x, dtype), y);
+  return binary(op, to(x, dtype), constant(y, dtype));
+}
+
+[[gnu::noinline]] Tensor promoted(Op op, Scalar x, const Tensor& y) {
+  const DType dtype = compute_type(op, result_type(y, x));
+  return binary(op, constant(x, dtype), to(y, dtype));
+}
+
+// `constant` for a floating-point dtype, without a call unless there is a trace.
+Tensor real_constant(Scalar value, DType dtype) {
+  if (recorder != nullptr) return constant(value, dtype);
+  Ref<Storage> storage = make_storage(dtype, 1);
+  dtype == DType::Float32 ? value.store(storage->data, DType::Float32)
+                          : value.store(storage->data, DType::Float64);
+  return {make_root(std::move(storage), {}, 0), Layout()};
+}
+
 bool computes_in(Op op, DType dtype) {
   return is_floating(dtype) && info(op).domain != Domain::Bits;
 }
 
 // The exponents that PyTorch computes without `pow`; undefined for the others.
-Tensor simple_power(const Tensor& x, double exponent) {
+[[gnu::noinline]] Tensor simple_power(const Tensor& x, double exponent) {
   if (exponent == 2) return unary(Op::Square, x);
   if (exponent == 3) return binary(Op::Mul, unary(Op::Square, x), x);
   if (exponent == 0.5) return unary(Op::Sqrt, x);
@@ -158,21 +183,19 @@ DType result_type(const Tensor& x, Scalar y) {
                                                               : promoted(op, x, y);
 }
 
-Tensor apply(Op op, const Tensor& x, Scalar y) {
+[[gnu::flatten]] Tensor apply(Op op, const Tensor& x, Scalar y) {
   FINEGRAD_NOTE_CALLER();
-  const DType dtype = compute_type(op, result_type(x, y));
-  if (op == Op::Pow && is_floating(dtype)) {
-    if (Tensor power = simple_power(to(x, dtype), y.as<double>()); power.defined()) return power;
+  if (!computes_in(op, x.dtype())) return promoted(op, x, y);
+  if (op == Op::Pow) {
+    if (Tensor power = simple_power(x, y.as<double>()); power.defined()) return power;
   }
-  if (x.dtype() == dtype) return binary(op, x, constant(y, dtype));
-  return binary(op, to(x, dtype), constant(y, dtype));
+  return binary(op, x, real_constant(y, x.dtype()));
 }
 
-Tensor apply(Op op, Scalar x, const Tensor& y) {
+[[gnu::flatten]] Tensor apply(Op op, Scalar x, const Tensor& y) {
   FINEGRAD_NOTE_CALLER();
-  const DType dtype = compute_type(op, result_type(y, x));
-  if (y.dtype() == dtype) return binary(op, constant(x, dtype), y);
-  return binary(op, constant(x, dtype), to(y, dtype));
+  if (!computes_in(op, y.dtype())) return promoted(op, x, y);
+  return binary(op, real_constant(x, y.dtype()), y);
 }
 
 Tensor to(const Tensor& x, DType dtype) {

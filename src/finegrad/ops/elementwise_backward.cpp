@@ -3,6 +3,7 @@
 #include "finegrad/kernels/rows.h"
 #include "finegrad/kernels/threads.h"
 #include "finegrad/ops/backward.h"
+#include "finegrad/tensor/storage_block.h"
 
 namespace finegrad {
 namespace {
@@ -12,18 +13,29 @@ size_t saved_index(const Node& node, uint8_t which) {
   return (before & 1) + (before >> 1);
 }
 
-// Points `args` at the saved values, if all are rows of the result's length or single numbers.
-bool as_rows(Node& node, kernels::DerivativeArgs& args) {
+[[gnu::noinline]] const void* copy_as_row(const Node& node, const Saved& saved, Ref<Storage>& row) {
+  row = Storage::allocate(node.dtype, node.size);
+  run_copy({row.get(), node.layout.get(), 0}, saved.view());
+  return row->data;
+}
+
+// Points `args` at the saved values, as rows of the result's length or single numbers. Those of a
+// small op that are neither go through `copies`; a large op then gives false.
+bool as_rows(Node& node, kernels::DerivativeArgs& args, Ref<Storage>* copies) {
   const Saved* saved = node.saved().data();
   const int shift = node.dtype == DType::Float32 ? 2 : 3;
   const auto next = [&](uint8_t which, const void*& values) {
     if ((node.reads & which) == 0) return true;
-    const LayoutData& layout = *saved->layout;
-    values = saved->storage->data + (saved->offset << shift);
-    ++saved;
-    if (layout.numel == node.size) return layout.contiguous;
-    args.uniform |= which;
-    return layout.numel == 1;
+    const Saved& own = *saved++;
+    values = own.storage->data + (own.offset << shift);
+    if (own.layout->numel == node.size && own.layout->contiguous) return true;
+    if (own.layout->numel == 1) {
+      args.uniform |= which;
+      return true;
+    }
+    if (node.size > kSingleThreaded) return false;
+    values = copy_as_row(node, own, copies[which >> 1]);
+    return true;
   };
   return node.layout->contiguous && next(Reads::kX, args.x) && next(Reads::kY, args.y) &&
          next(Reads::kResult, args.r);
@@ -79,8 +91,9 @@ bool as_rows(Node& node, kernels::DerivativeArgs& args) {
     target = b.buffer();
     return;
   }
-  target = last && is_exclusive(*b.buffer()) ? std::move(b.buffer())
-                                             : Root::make(Storage::allocate(node.dtype, node.size));
+  target = last && is_exclusive(*b.buffer())
+               ? std::move(b.buffer())
+               : make_root(make_storage(node.dtype, node.size), {}, 0);
   run_rows(node, operand, target->storage->data, args, false);
 }
 
@@ -107,8 +120,9 @@ template <int kOperand>
 
 [[gnu::flatten]] void elementwise_backward(Backward& b) {
   kernels::DerivativeArgs args{b.buffer()->storage->data, nullptr, nullptr, nullptr, 0};
+  Ref<Storage> copies[3];
   const kernels::DerivativeArgs* rows =
-      !b.sweep.recorded && as_rows(b.node, args) ? &args : nullptr;
+      !b.sweep.recorded && as_rows(b.node, args, copies) ? &args : nullptr;
   if (b.node.edge_count == 2) add_operand<1>(b, rows);
   add_operand<0>(b, rows);
 }

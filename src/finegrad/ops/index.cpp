@@ -1,12 +1,7 @@
 #include "finegrad/ops/index.h"
 
-#include "finegrad/ops/create.h"
-#include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/compose.h"
 #include "finegrad/ops/record.h"
-#include "finegrad/ops/reduce.h"
-#include "finegrad/ops/views.h"
-#include "finegrad/ops/write.h"
-#include "finegrad/tensor/error.h"
 
 namespace finegrad {
 namespace {
@@ -154,6 +149,14 @@ Positions locate_along(std::string_view op, const Tensor& x, int64_t dim, const 
           offsets_of(op, indices, {base.shape()[along], base.strides()[along], false})};
 }
 
+// The one position that `indices` holds along a dimension of `size`, which is cheaper to copy as a
+// view than to gather. Nothing in a trace, where it is a value, or if it is out of range.
+std::optional<int64_t> only_position(const Tensor& indices, int64_t size) {
+  if (is_tracing() || indices.numel() != 1 || !is_integer(indices.dtype())) return std::nullopt;
+  const auto position = indices.item<int64_t>();
+  return position >= 0 && position < size ? std::optional(position) : std::nullopt;
+}
+
 // A view taken only to be written through must share the root even with gradients off.
 template <class F>
 auto through_root(F make_view) {
@@ -228,6 +231,11 @@ Tensor index_select(const Tensor& x, int64_t dim, const Tensor& indices) {
                      " are not a vector of positions in ", x.shape());
   }
   if (x.rank() == 0) return gather(x, 0, reshape(indices, {}));
+  if (const std::optional<int64_t> position = only_position(indices, x.shape()[along])) {
+    Dims shape = x.shape();
+    shape[along] = 1;
+    return relabel(contiguous_copy(select(x, along, *position)), Layout::contiguous(shape));
+  }
   const Tensor offsets = offsets_of("index_select", reshape(indices, {indices.numel()}),
                                     {x.shape()[along], x.strides()[along], false});
   const Positions positions = spread(x, 1U << along, along, offsets);
@@ -236,6 +244,10 @@ Tensor index_select(const Tensor& x, int64_t dim, const Tensor& indices) {
 
 Tensor gather(const Tensor& x, int64_t dim, const Tensor& indices) {
   FINEGRAD_NOTE_CALLER();
+  if (x.rank() == 1 && indices.rank() == 1) {
+    const int64_t size = x.shape()[wrap_dim("gather", dim, 1)];
+    if (only_position(indices, size)) return index_select(x, 0, indices);
+  }
   const Positions positions = locate_along("gather", x, dim, indices);
   return take(positions.start, positions.offsets);
 }

@@ -1,4 +1,5 @@
 // cat and stack: one node, whose backward hands each part its piece of the gradient.
+#include "finegrad/kernels/rows.h"
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/write.h"
@@ -7,44 +8,80 @@
 namespace finegrad {
 namespace {
 
-// Calls `f(i, layout, offset)` with the piece of `whole` that each part fills. A part of lower rank
-// is stacked.
-template <class ShapeOf, class F>
-void for_each_piece(const Layout& whole, int dim, size_t count, ShapeOf shape_of, F f) {
-  Layout piece;
+// A piece of a contiguous whole, as rows of the elements from the joined dimension on.
+struct Piece {
+  const Layout& whole;
+  int dim;
   int64_t offset = 0;
-  for (size_t i = 0; i < count; ++i) {
-    const Dims& shape = shape_of(i);
-    const bool stacked = shape.size() < whole->rank();
-    if (i == 0 || !(piece->sizes == shape)) {
-      piece = stacked ? whole.without(dim) : Layout(shape, whole->strides);
-    }
-    f(i, piece, offset);
-    offset += (stacked ? 1 : shape[dim]) * whole->strides[dim];
+  kernels::Axis rows{1, 1, nullptr};
+  kernels::Axis columns{0, 1, nullptr};
+
+  Piece(const Layout& joined, int along) : whole(joined), dim(along) {
+    for (int k = 0; k < whole->rank(); ++k) (k < dim ? rows.count : rows.stride) *= whole->sizes[k];
+  }
+
+  // Moves on to the piece that the next part fills. A part of lower rank is stacked.
+  void advance(const LayoutData& part) {
+    offset += columns.count;
+    columns.count = (part.rank() < whole->rank() ? 1 : part.sizes[dim]) * whole->strides[dim];
+  }
+
+  Layout layout(const LayoutData& part) const {
+    return part.rank() < whole->rank() ? whole.without(dim) : Layout(part.sizes, whole->strides);
+  }
+
+  // Whether a row kernel can move the part, which spares finding the piece's layout.
+  bool is_tile(const LayoutData& part) const {
+    return part.contiguous && part.numel > 0 && part.numel <= kSingleThreaded;
+  }
+};
+
+void add_tile(const Backward& b, size_t i, const Piece& piece) {
+  const DType dtype = b.node.dtype;
+  const std::byte* from = b.buffer()->storage->at(piece.offset);
+  const GradientRow to = b.row(i);
+  if (!to.add) {
+    return kernels::active.load[static_cast<int>(dtype)](to.data, from, piece.rows, piece.columns);
+  }
+  for (int64_t r = 0; r < piece.rows.count; ++r) {
+    std::byte* row = to.data + r * piece.columns.count * size_of(dtype);
+    kernels::map_kernel(Op::Add, dtype, dtype)(
+        row, row, from + r * piece.rows.stride * size_of(dtype), nullptr, piece.columns.count, 0);
   }
 }
 
 void join_backward(Backward& b) {
-  const auto shape_of = [&](size_t i) -> const Dims& { return b.edge(i).layout->sizes; };
-  for_each_piece(b.node.layout, b.node.code, b.node.edge_count, shape_of,
-                 [&](size_t i, const Layout& piece, int64_t offset) {
-                   if (!b.wants(i)) return;
-                   std::optional<Recorder::Within> one_site_for_all;
-                   if (recorder != nullptr) one_site_for_all.emplace(recorder->site());
-                   b.add(i, {b.buffer(), piece, offset});
-                 });
+  Piece piece(b.node.layout, b.node.code);
+  for (size_t i = 0; i < b.node.edge_count; ++i) {
+    const Edge& edge = b.edge(i);
+    piece.advance(*edge.layout);
+    if (!b.wants(i)) continue;
+    if (!b.sweep.recorded && piece.is_tile(*edge.layout) && edge.node->dtype == b.node.dtype) {
+      add_tile(b, i, piece);
+      continue;
+    }
+    std::optional<Recorder::Within> one_site_for_all;
+    if (recorder != nullptr) one_site_for_all.emplace(recorder->site());
+    b.add(i, {b.buffer(), piece.layout(*edge.layout), piece.offset});
+  }
 }
 constexpr Rule kJoin{"cat", join_backward};
 
 Tensor join(std::span<const Tensor> parts, int dim, const Dims& shape, DType dtype) {
   Tensor result = allocate(Layout::contiguous(shape), dtype);
+  const kernels::StoreKernel store =
+      kernels::active.store[static_cast<int>(Write::Store)][static_cast<int>(dtype)];
   bool recorded = false;
-  const auto shape_of = [&](size_t i) -> const Dims& { return parts[i].shape(); };
-  for_each_piece(result.layout(), dim, parts.size(), shape_of,
-                 [&](size_t i, const Layout& piece, int64_t offset) {
-                   run_copy({&result.storage(), piece.get(), offset}, parts[i].view());
-                   recorded = recorded || parts[i].requires_grad();
-                 });
+  Piece piece(result.layout(), dim);
+  for (const Tensor& part : parts) {
+    piece.advance(*part.layout());
+    recorded = recorded || part.requires_grad();
+    if (!is_tracing() && piece.is_tile(*part.layout()) && part.dtype() == dtype) {
+      store(result.storage().at(piece.offset), part.view().data(), piece.rows, piece.columns);
+    } else {
+      run_copy({&result.storage(), piece.layout(*part.layout()).get(), piece.offset}, part.view());
+    }
+  }
   if (recorded && modes.grad_enabled) {
     Node& node = attach(result, kJoin, parts.size(), 0);
     node.code = static_cast<uint8_t>(dim);

@@ -3,36 +3,36 @@
 #include <limits>
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/fused.h"
 #include "finegrad/ops/rearrange.h"
+#include "finegrad/ops/record.h"
 #include "finegrad/ops/statistics.h"
 
 namespace finegrad {
 namespace {
 
-// The last dimensions of `x`, which must have the sizes `shape`.
-Dims normalized_dims(std::string_view op, const Tensor& x, const Dims& shape) {
+// Over the last dimensions of `x`, which must have the sizes `shape`.
+Tensor normalized(std::string_view op, const Tensor& x, const Dims& shape, bool centred,
+                  const Tensor& scale, const Tensor& bias, double eps) {
   expect_floating(op, x);
   const int lead = x.rank() - shape.size();
   expect(!shape.empty() && lead >= 0 &&
              std::equal(shape.begin(), shape.end(), x.shape().begin() + lead),
          op, "an input that ends in the normalized shape", x.shape(), " and ", shape);
+  for (const Tensor* parameter : {&scale, &bias}) {
+    if (!parameter->defined()) continue;
+    expect_same_dtype(op, x, *parameter);
+    expect(parameter->shape() == shape, op, "parameters of the normalized shape",
+           parameter->shape(), " and ", shape);
+  }
+  Tensor result = fused_norm(x, shape.size(), centred, scale, bias, eps);
+  if (result.defined()) return result;
   Dims dims;
   for (int dim = lead; dim < x.rank(); ++dim) dims.push_back(dim);
-  return dims;
-}
-
-// `x` combined with a parameter, if there is one.
-Tensor with_parameter(std::string_view op, Op combine, const Tensor& x, const Tensor& parameter,
-                      const Dims& shape) {
-  if (!parameter.defined()) return x;
-  expect_same_dtype(op, x, parameter);
-  expect(parameter.shape() == shape, op, "parameters of the normalized shape", parameter.shape(),
-         " and ", shape);
-  return apply(combine, x, parameter);
-}
-
-Tensor unit_mean_square(const Tensor& x, const Dims& dims, double eps) {
-  return x * rsqrt(mean(square(x), dims, true) + eps);
+  result = centred ? contiguous(x - mean(x, dims, true)) : x;
+  result = result * rsqrt(mean(square(result), dims, true) + eps);
+  if (scale.defined()) result = result * scale;
+  return bias.defined() ? result + bias : result;
 }
 
 // PyTorch floors the norm's value, and leaves its gradient as it was.
@@ -59,9 +59,12 @@ std::pair<Tensor, Tensor> gate_terms(std::string_view op, const Tensor& x, const
 
 Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<int64_t> padding) {
   expect_rank("embedding", weight, 2);
-  Dims shape = indices.shape();
-  shape.push_back(weight.size(1));
-  Tensor rows = reshape(index_select(weight, 0, flatten(indices)), shape);
+  Tensor rows = index_select(weight, 0, flatten(indices));
+  if (indices.rank() != 1) {
+    Dims shape = indices.shape();
+    shape.push_back(weight.size(1));
+    rows = relabel(rows, Layout::contiguous(shape));
+  }
   if (!padding) return rows;
   const int64_t row = *padding < 0 ? *padding + weight.size(0) : *padding;
   expect(row >= 0 && row < weight.size(0), "embedding", "a padding index in the table", *padding);
@@ -82,19 +85,14 @@ Tensor one_hot(const Tensor& indices, int64_t classes) {
 
 Tensor layer_norm(const Tensor& x, const Dims& shape, const Tensor& scale, const Tensor& bias,
                   double eps) {
-  const Dims dims = normalized_dims("layer_norm", x, shape);
-  const Tensor unit = unit_mean_square(contiguous(x - mean(x, dims, true)), dims, eps);
-  const Tensor stretched = with_parameter("layer_norm", Op::Mul, unit, scale, shape);
-  return with_parameter("layer_norm", Op::Add, stretched, bias, shape);
+  return normalized("layer_norm", x, shape, true, scale, bias, eps);
 }
 
 Tensor rms_norm(const Tensor& x, const Dims& shape, const Tensor& scale,
                 std::optional<double> eps) {
   const double rounding = x.dtype() == DType::Float32 ? std::numeric_limits<float>::epsilon()
                                                       : std::numeric_limits<double>::epsilon();
-  const Dims dims = normalized_dims("rms_norm", x, shape);
-  const Tensor unit = unit_mean_square(x, dims, eps.value_or(rounding));
-  return with_parameter("rms_norm", Op::Mul, unit, scale, shape);
+  return normalized("rms_norm", x, shape, false, scale, {}, eps.value_or(rounding));
 }
 
 Tensor normalize(const Tensor& x, double order, const Dims& dims, double eps) {

@@ -2,13 +2,16 @@
 
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/function.h"
+#include "finegrad/ops/record.h"
 #include "finegrad/ops/statistics.h"
 
 namespace finegrad {
 namespace {
 
+// `losses` is a new result.
 Tensor reduced(const Tensor& losses, Reduction reduction) {
-  if (reduction == Reduction::None || losses.rank() == 0) return losses;
+  if (reduction == Reduction::None) return losses;
+  if (losses.numel() == 1) return relabel(losses, Layout());
   return reduction == Reduction::Mean ? mean(losses) : sum(losses);
 }
 
@@ -50,6 +53,22 @@ Tensor by_class(std::string_view op, const Tensor& scores, const Tensor& weight)
   return weighted(op, scores, reshape(weight, shape));
 }
 
+// Each sample's score for its class.
+Tensor scores_of(const Tensor& scores, const Tensor& classes) {
+  const int dim = class_dim(scores);
+  if (!is_tracing() && classes.numel() == 1) {
+    if (const auto only = classes.item<int64_t>(); only >= 0) return select(scores, dim, only);
+  }
+  return squeeze(gather(scores, dim, unsqueeze(classes, dim)), dim);
+}
+
+// Whether no sample is ignored. A trace must allow for other classes than these.
+bool all_count(const Tensor& classes, int64_t ignored) {
+  if (is_tracing() || !classes.layout()->contiguous) return false;
+  const auto* first = reinterpret_cast<const int64_t*>(classes.view().data());
+  return std::count(first, first + classes.numel(), ignored) == 0;
+}
+
 // The loss for class indices, with a share `smoothing` of each target spread over all classes.
 Tensor class_loss(std::string_view op, const Tensor& log_probabilities, const Tensor& target,
                   const ClassOptions& options, double smoothing) {
@@ -60,9 +79,12 @@ Tensor class_loss(std::string_view op, const Tensor& log_probabilities, const Te
   shape.erase(dim);
   expect(target.dtype() == DType::Int64 && target.shape() == shape, op,
          "an int64 class for each sample", name_of(target.dtype()), " of shape ", target.shape());
+  if (smoothing == 0 && !options.weight.defined() && all_count(target, options.ignore_index)) {
+    return reduced(-scores_of(scores, target), options.reduction);
+  }
   const Tensor counts = target != options.ignore_index;
   const Tensor classes = where(counts, target, 0);
-  Tensor gains = squeeze(gather(scores, dim, unsqueeze(classes, dim)), dim);
+  Tensor gains = scores_of(scores, classes);
   if (smoothing > 0) gains = (1 - smoothing) * gains + smoothing * mean(scores, {dim});
   const Tensor losses = where(counts, -gains, 0);
   if (options.reduction != Reduction::Mean) return reduced(losses, options.reduction);

@@ -15,10 +15,20 @@ struct Has {
 
 // How a product reads its operands and its result.
 struct Form {
-  explicit Form(uint8_t code) : a{(code & 1) != 0, true}, b{true, (code & 2) != 0} {}
-  Has a, b;
+  static constexpr uint8_t kRows = 1, kColumns = 2, kTurned = 4;
+
+  explicit Form(uint8_t code)
+      : a{(code & kRows) != 0, true},
+        b{true, (code & kColumns) != 0},
+        turned((code & kTurned) != 0) {}
   Has result() const { return {a.rows, b.columns}; }
+
+  Has a, b;
+  bool turned;  // the second operand is a matrix that stands for its transpose
 };
+
+// The edge to a bias, which only a product outside a trace has.
+constexpr size_t kBias = 2;
 
 // Matrices along the leading dimensions of a view.
 struct Stack {
@@ -52,6 +62,11 @@ struct Stack {
   int depth;
 };
 
+Stack factor(const View& view, const Form& form, size_t operand) {
+  if (operand == 0) return {view, form.a};
+  return form.turned ? Stack(view, form.b).transposed() : Stack(view, form.b);
+}
+
 void multiply(Write write, const Stack& out, const Stack& a, const Stack& b, int dim = 0) {
   if (dim == out.depth) return run_product(write, out.first, a.first, b.first);
   for (int64_t i = 0; i < out.layout->sizes[dim]; ++i) {
@@ -61,29 +76,31 @@ void multiply(Write write, const Stack& out, const Stack& a, const Stack& b, int
   }
 }
 
-Tensor as_matrix(const Tensor& x, Has has) {
-  const Tensor with_columns = has.columns ? x : unsqueeze(x, -1);
-  return has.rows ? with_columns : unsqueeze(with_columns, -2);
-}
-
 // The other factor is saved in the slot of the operand whose gradient reads it.
-void add_by_ops(Backward& b, const Form& form, size_t operand) {
-  const Tensor grad = as_matrix(b.grad(), form.result());
+Tensor gradient_by_ops(const Backward& b, const Form& form, size_t operand) {
+  const Tensor grad = b.grad();
   const Tensor other = b.saved_operand(operand, 1 - operand);
-  const Tensor turned = transpose(as_matrix(other, operand == 0 ? form.b : form.a), -1, -2);
-  const Tensor gradient = operand == 0 ? matmul(grad, turned) : matmul(turned, grad);
-  b.add(operand, reshape(gradient, b.edge(operand).layout->sizes));
+  const auto turn = [](const Tensor& x) { return transpose(x, -1, -2); };
+  // The sum over the rows, if there are any, of their outer products.
+  const auto outer = [&](const Tensor& x, const Tensor& y, bool has_rows) {
+    if (has_rows) return matmul(turn(x), y);
+    return y.rank() == 0 ? x * y : matmul(unsqueeze(x, -1), unsqueeze(y, 0));
+  };
+  if (operand == 1) {
+    return form.turned ? outer(grad, other, form.a.rows) : outer(other, grad, form.a.rows);
+  }
+  if (form.b.columns) return matmul(grad, form.turned ? other : turn(other));
+  return form.a.rows ? outer(grad, other, false) : grad * other;
 }
 
 void add_by_products(Backward& b, const Form& form, size_t operand) {
   const Edge& edge = b.edge(operand);
   const int32_t slot = b.target_slot(operand);
   const Stack grad({b.buffer()->storage.get(), b.node.layout.get(), 0}, form.result());
-  const Stack other =
-      Stack(b.node.saved()[operand].view(), operand == 0 ? form.b : form.a).transposed();
+  const Stack other = factor(b.node.saved()[operand].view(), form, 1 - operand).transposed();
   const Stack& left = operand == 0 ? grad : other;
   const Stack& right = operand == 0 ? other : grad;
-  Stack out({nullptr, edge.layout.get(), edge.offset}, operand == 0 ? form.a : form.b);
+  Stack out = factor({nullptr, edge.layout.get(), edge.offset}, form, operand);
   if (!b.sweep.recorded && out.depth == 0 && ProductQueue::suits(left.first, right.first)) {
     return b.sweep.products.push(b.sweep, slot, *edge.node, out.first, left.first, right.first);
   }
@@ -99,28 +116,35 @@ void product_backward(Backward& b) {
   for (size_t operand = 0; operand < 2; ++operand) {
     if (!b.wants(operand)) continue;
     if (b.sweep.create_graph || b.edge(operand).layout->may_overlap()) {
-      add_by_ops(b, form, operand);
+      b.add(operand, gradient_by_ops(b, form, operand));
     } else {
       add_by_products(b, form, operand);
     }
   }
+  if (b.node.edge_count > kBias && b.wants(kBias)) b.add(kBias, b.grad());
 }
 constexpr Rule kProduct{"matmul", product_backward};
 
-// Vectors, matrices, or stacks of the same leading shape.
-Tensor product(const Tensor& a, const Tensor& b) {
-  const auto code = static_cast<uint8_t>((a.rank() > 1 ? 1 : 0) | (b.rank() > 1 ? 2 : 0));
+// Vectors, matrices, or stacks of the same leading shape. `bias` is a row, or undefined.
+Tensor product(const Tensor& a, const Tensor& b, bool turned = false, const Tensor& bias = {}) {
+  const auto code =
+      static_cast<uint8_t>((a.rank() > 1 ? Form::kRows : 0) | (b.rank() > 1 ? Form::kColumns : 0) |
+                           (turned ? Form::kTurned : 0));
   const Form form(code);
   Dims shape = a.shape();
   shape.erase(a.rank() - 1);
-  if (form.b.columns) shape.push_back(b.shape().back());
+  if (form.b.columns) shape.push_back(turned ? b.shape()[0] : b.shape().back());
   Tensor result = allocate(Layout::contiguous(shape), a.dtype());
-  multiply(Write::Store, {result.view(), form.result()}, {a.view(), form.a}, {b.view(), form.b});
-  if (records(a, b)) {
-    Node& node = attach(result, kProduct, 2, 2);
+  multiply(Write::Store, {result.view(), form.result()}, {a.view(), form.a},
+           factor(b.view(), form, 1));
+  if (bias.defined()) run_combine(Write::Add, result.view(), bias.view());
+  const bool learns_bias = bias.defined() && records(bias);
+  if (records(a, b) || learns_bias) {
+    Node& node = attach(result, kProduct, learns_bias ? 3 : 2, 2);
     node.code = code;
     node.edges()[0] = a.edge();
     node.edges()[1] = b.edge();
+    if (learns_bias) node.edges()[kBias] = bias.edge();
     if (a.requires_grad()) save(node.saved()[0], b);
     if (b.requires_grad()) save(node.saved()[1], a);
   }
@@ -129,6 +153,25 @@ Tensor product(const Tensor& a, const Tensor& b) {
 
 Dims leading(const Tensor& x, int trailing) {
   return std::span(x.shape().begin(), static_cast<size_t>(std::max(x.rank() - trailing, 0)));
+}
+
+// The same where `b` is at most a matrix, and `a` may have more dimensions.
+Tensor product_of_rows(const Tensor& a, const Tensor& b, bool turned, const Tensor& bias) {
+  if (a.rank() <= 2) return product(a, b, turned, bias);
+  Dims shape = leading(a, 1);
+  const Tensor rows = reshape(a, {Layout::contiguous(shape)->numel, a.shape().back()});
+  const Tensor result = product(rows, b, turned, bias);
+  if (b.rank() == 2) shape.push_back(result.shape().back());
+  return relabel(result, Layout::contiguous(shape));
+}
+
+// Whether the operands are those of an ordinary layer, which can then be one node.
+bool is_layer(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (is_tracing() || x.rank() == 0 || weight.rank() != 2) return false;
+  return is_floating(x.dtype()) && weight.dtype() == x.dtype() &&
+         x.shape().back() == weight.shape()[1] &&
+         (!bias.defined() ||
+          (bias.dtype() == x.dtype() && bias.rank() == 1 && bias.numel() == weight.shape()[0]));
 }
 
 Tensor stretch(const Tensor& x, Dims batch) {
@@ -148,13 +191,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     fail("matmul: expected numbers of one dtype, got ", name_of(a.dtype()), " and ",
          name_of(b.dtype()));
   }
-  if (a.rank() <= 2 && b.rank() <= 2) return product(a, b);
-  if (b.rank() <= 2) {
-    Dims shape = leading(a, 1);
-    const Tensor rows = reshape(a, {Layout::contiguous(shape)->numel, a.shape().back()});
-    if (b.rank() == 2) shape.push_back(b.shape().back());
-    return relabel(product(rows, b), Layout::contiguous(shape));
-  }
+  if (b.rank() <= 2) return product_of_rows(a, b, false, {});
   const Dims batch = broadcast_shapes("matmul", leading(a, 2), leading(b, 2));
   const Tensor result =
       product(stretch(a.rank() == 1 ? unsqueeze(a, 0) : a, batch), stretch(b, batch));
@@ -162,6 +199,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (is_layer(x, weight, bias)) return product_of_rows(x, weight, true, bias);
   if (weight.rank() > 2) fail("linear: expected a weight matrix, got shape ", weight.shape());
   Tensor result = matmul(x, transpose(weight, 0, -1));
   if (!bias.defined()) return result;

@@ -1,11 +1,13 @@
 #include "finegrad/ops/reduce.h"
 
+#include <cstring>
 #include <numeric>
 
 #include "finegrad/kernels/arrays.h"
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/fused.h"
 #include "finegrad/ops/index.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
@@ -22,6 +24,10 @@ struct Reduced {
       const unsigned bit = 1U << wrap_dim(op, dim, x.rank());
       if ((mask & bit) != 0) fail(op, ": dimension ", dim, " appears twice in ", dims);
       mask |= bit;
+    }
+    if (dims.empty() && !keepdim) {
+      count = x.numel();
+      return;
     }
     Dims with_ones;
     Dims without;
@@ -82,8 +88,14 @@ Tensor extreme(std::string_view op, Write write, const Tensor& x, const Dims& di
 }
 
 Tensor logical(std::string_view op, Write write, const Tensor& x, const Dims& dims, bool keepdim) {
+  const Tensor flags = to(x, DType::Bool);
+  if (dims.empty() && !keepdim && !is_tracing() && flags.layout()->contiguous && x.numel() > 0) {
+    const bool decisive = write == Write::Max;
+    const bool found = std::memchr(flags.view().data(), decisive ? 1 : 0, x.numel()) != nullptr;
+    return constant(found == decisive, DType::Bool);
+  }
   const Reduced reduced(op, x, dims, keepdim);
-  return relabel(reduce(write, to(x, DType::Bool), reduced), reduced.result);
+  return relabel(reduce(write, flags, reduced), reduced.result);
 }
 
 // With the reduced dimensions flattened into a last one.
@@ -138,12 +150,14 @@ constexpr Rule kCumsum{"cumsum", cumsum_backward};
 
 Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
   FINEGRAD_NOTE_CALLER();
+  if (Tensor fused = fused_lines(LineOp::Sum, x, dims, keepdim); fused.defined()) return fused;
   return sum_over(x, Reduced("sum", x, dims, keepdim));
 }
 
 Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
   FINEGRAD_NOTE_CALLER();
   if (!is_floating(x.dtype())) fail("mean: expected floating point, got ", name_of(x.dtype()));
+  if (Tensor fused = fused_lines(LineOp::Mean, x, dims, keepdim); fused.defined()) return fused;
   const Reduced reduced("mean", x, dims, keepdim);
   return sum_over(x, reduced) / reduced.count;
 }

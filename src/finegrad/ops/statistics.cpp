@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/fused.h"
 
 namespace finegrad {
 namespace {
@@ -28,7 +29,8 @@ std::pair<Tensor, Tensor> pick(const Tensor& x, int64_t dim, const Tensor& at, b
 
 Tensor variance(const Tensor& x, const Dims& dims, double correction, bool keepdim) {
   expect_floating("var", x);
-  const Tensor squares = sum(square(x - mean(x, dims, true)), dims, keepdim);
+  Tensor squares = fused_lines(LineOp::SquaredDeviations, x, dims, keepdim);
+  if (!squares.defined()) squares = sum(square(x - mean(x, dims, true)), dims, keepdim);
   const int64_t count = x.numel() / std::max<int64_t>(squares.numel(), 1);
   const double freedom = static_cast<double>(count) - correction;
   expect(freedom > 0 && count > 0, "var", "more elements than the correction", count);
@@ -51,6 +53,8 @@ Tensor vector_norm(const Tensor& x, double order, const Dims& dims, bool keepdim
 }
 
 Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
+  if (Tensor fused = fused_lines(LineOp::LogSumExp, x, dims, keepdim); fused.defined())
+    return fused;
   const Tensor values = as_floating(x);
   if (x.numel() == 0) return log(sum(values, dims, keepdim));
   const Tensor top = peak(values, dims);
@@ -60,11 +64,13 @@ Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
 }
 
 Tensor softmax(const Tensor& x, int64_t dim) {
+  if (Tensor fused = fused_lines(LineOp::Softmax, x, {dim}); fused.defined()) return fused;
   const Tensor weights = exp(centred("softmax", x, dim));
   return weights / sum(weights, {dim}, true);
 }
 
 Tensor log_softmax(const Tensor& x, int64_t dim) {
+  if (Tensor fused = fused_lines(LineOp::LogSoftmax, x, {dim}); fused.defined()) return fused;
   const Tensor scores = centred("log_softmax", x, dim);
   return scores - log(sum(exp(scores), {dim}, true));
 }

@@ -23,16 +23,6 @@ Lineage descend(Lineage parent) {
                                                                     : 2 * kSerialBits));
 }
 
-Tensor make_view(const Tensor& x, Layout layout, int64_t delta) {
-  Root& root = x.root();
-  if (root.node && !modes.grad_enabled) {
-    Ref<Root> alias = Root::make(root.storage);
-    alias->kind = Root::Kind::NoGradView;
-    return {std::move(alias), std::move(layout), x.offset() + delta};
-  }
-  return {Ref(&root), std::move(layout), x.offset() + delta, descend(x.lineage())};
-}
-
 int dim_of(std::string_view op, const Tensor& x, int64_t dim) {
   if (dim >= 0 && dim < x.rank()) return static_cast<int>(dim);
   if (x.rank() == 0) fail<IndexError>(op, ": a 0-d tensor has no dimension to index");
@@ -100,6 +90,16 @@ Ref<Storage> traced_shift(const Tensor& index, const Bound& bound, const Shift& 
 }
 
 }  // namespace
+
+Tensor make_view(const Tensor& x, Layout layout, int64_t delta) {
+  Root& root = x.root();
+  if (root.node && !modes.grad_enabled) {
+    Ref<Root> alias = Root::make(root.storage);
+    alias->kind = Root::Kind::NoGradView;
+    return {std::move(alias), std::move(layout), x.offset() + delta};
+  }
+  return {Ref(&root), std::move(layout), x.offset() + delta, descend(x.lineage())};
+}
 
 Tensor pinned(const Tensor& x) {
   const Shift& shift = x.layout()->shift;

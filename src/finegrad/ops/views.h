@@ -7,8 +7,9 @@
 
 namespace finegrad {
 
-// The view of `x` with these sizes and strides, `delta` elements further on. It must lie within the
-// elements of `x`. Every other view is made by this.
+// The view of `x` with this layout, `delta` elements further on. It must lie within the elements of
+// `x`, and keep its shift. Every other view is made by this.
+Tensor make_view(const Tensor& x, Layout layout, int64_t delta);
 Tensor restride(const Tensor& x, const Dims& sizes, const Dims& strides, int64_t delta = 0);
 
 Tensor select(const Tensor& x, int64_t dim, int64_t index);

@@ -33,6 +33,20 @@ bool is_contiguous(const Dims& sizes, const Dims& strides) {
   return true;
 }
 
+// Whether each dimension steps over all that the later ones cover, as in a slice of a contiguous
+// tensor.
+bool is_row_major(const LayoutData& layout) {
+  int64_t covered = 1;
+  for (int dim = layout.rank() - 1; dim >= 0; --dim) {
+    if (layout.strides[dim] < covered) return false;
+    covered += (layout.sizes[dim] - 1) * layout.strides[dim];
+  }
+  return true;
+}
+
+// Contiguous vectors and matrices that were met before, found without working out their strides.
+constinit std::atomic<const LayoutData*> recent_contiguous[2][256] = {};
+
 std::unique_ptr<LayoutData> describe(const Dims& sizes, const Dims& strides, uint64_t hash) {
   auto data = std::make_unique<LayoutData>();
   data->sizes = sizes;
@@ -60,7 +74,7 @@ std::unique_ptr<LayoutData> describe(const Dims& sizes, const Dims& strides, uin
 constinit const LayoutData Layout::scalar_ = {};
 
 bool LayoutData::may_overlap() const {
-  if (dense) return false;
+  if (dense || is_row_major(*this)) return false;
   int64_t covered = 1;
   for (const int64_t dim : inner_to_outer(strides)) {
     if (sizes[dim] == 1) continue;
@@ -97,18 +111,32 @@ Layout::Layout(const Dims& sizes, const Dims& strides, const Shift& shift) : Lay
 }
 
 Layout Layout::contiguous(const Dims& sizes) {
+  if (sizes.empty()) return {};
+  std::atomic<const LayoutData*>* recent = nullptr;
+  if (sizes.size() <= 2) {
+    recent =
+        &recent_contiguous[sizes.size() - 1]
+                          [hash_mix(static_cast<uint64_t>(sizes[0]) << 20, sizes.back()) >> 56];
+    const LayoutData* found = recent->load(std::memory_order_acquire);
+    if (found != nullptr && found->sizes[0] == sizes[0] && found->sizes.back() == sizes.back()) {
+      return Layout(reinterpret_cast<uintptr_t>(found));
+    }
+  }
   Dims strides = sizes;
   uint64_t stride = 1;  // unsigned: the constructor reports an overflow
   for (int dim = sizes.size() - 1; dim >= 0; --dim) {
     strides[dim] = static_cast<int64_t>(stride);
     stride *= static_cast<uint64_t>(std::max<int64_t>(sizes[dim], 1));
   }
-  return {sizes, strides};
+  Layout layout(sizes, strides);
+  if (recent != nullptr && !layout.counted())
+    recent->store(layout.get(), std::memory_order_release);
+  return layout;
 }
 
 Layout Layout::dense_like(const Layout& model) {
   if (model->dense && !model->shift.amount) return model;
-  if (model->may_overlap()) return contiguous(model->sizes);
+  if (is_row_major(*model) || model->may_overlap()) return contiguous(model->sizes);
   Dims strides = model->strides;
   int64_t stride = 1;
   for (const int64_t dim : inner_to_outer(model->strides)) {
