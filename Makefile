@@ -3,16 +3,19 @@
 
 PYTHON ?= python3
 SEEDS ?= 0 2000
+OPTIONS ?=
 
 BIN := .venv/bin
 BUILD := build/dev
+RESULTS := build/bench/results.json
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libdnnl-dev \
   libeigen3-dev libgtest-dev libgmock-dev libbenchmark-dev
 # One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
 LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
 CXX_FILES = $(shell find src python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test fuzz opinfo bench-cpp lint format clean packages lint-tools configure
+.PHONY: build demo test fuzz opinfo bench bench-docs bench-cpp lint format clean packages \
+  lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -30,6 +33,14 @@ fuzz: build
 
 opinfo: build .venv/dev.installed
 	$(BIN)/python -m tests.python.ops.opinfo
+
+bench: build .venv/bench.installed
+	cmake --build $(BUILD) --target handwritten
+	$(BIN)/python -m benchmarks --full --save $(RESULTS) $(OPTIONS)
+	$(BIN)/python -m benchmarks.report $(RESULTS)
+
+bench-docs: .venv/bench.installed
+	$(BIN)/python -m benchmarks.report $(RESULTS) --publish
 
 bench-cpp: configure
 	cmake --build $(BUILD) --target eager_benchmark
@@ -49,7 +60,7 @@ format: lint-tools
 	$(BIN)/ruff format
 
 clean:
-	rm -rf build python/finegrad/*.so
+	rm -rf build python/finegrad/*.so benchmarks/cpp/handwritten/*.so
 
 packages:
 	@bash scripts/install_packages.sh $(BUILD_PACKAGES)
@@ -72,6 +83,7 @@ $(BIN)/pip: | packages
 	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	touch $@
 
-.venv/dev.installed: requirements/dev.txt .venv/demo.installed
-	$(BIN)/pip install -r requirements/dev.txt
+.venv/dev.installed .venv/bench.installed: .venv/%.installed: requirements/%.txt \
+  .venv/demo.installed
+	$(BIN)/pip install -r $<
 	touch $@

@@ -1,12 +1,21 @@
 """Runs workloads with finegrad beside PyTorch, checks values and gradients, and prints times."""
 
 import argparse
+import importlib.metadata
+import os
+import platform
+import re
+import signal
 import sys
+from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
-from .measure import WAYS, Measurement, measure
-from .step import TOLERANCE, relative_error
+from .contenders import CONTENDERS
+from .measure import measure
+from .results import COMPILE, JAX, JIT, LARGE_OPS, OVER_THE_LIMIT, PYTORCH, Measurement, Results
+from .step import TOLERANCE
 from .workloads import NAMES
 
 DEMO = [
@@ -17,66 +26,132 @@ DEMO = [
     "lateral_planes",
     "lateral_cells",
 ]
-ROW = "{:17} {:12} {:>10} {:>9} {:>11} {:>9} {:>8}  {}"
-HEADER = ("workload", "run by", "step ms", "speed-up", "warm-up ms", "peak MiB", "error", "")
+DEMO_CONTENDERS = list(CONTENDERS)[:4]
+# torch.compile takes the whole limit on most workloads, so these stand for their kinds: a loop that
+# unrolls, one that branches on data, one with second derivatives, and no loop at all.
+COMPILED = ["garch_likelihood", "leaf_cohorts", "poisson_residual", LARGE_OPS]
+
+ROW = "{:21} {:13} {:>10} {:>6} {:>9} {:>11} {:>9} {:>6}  {}"
+HEADER = ("workload", "run by", "step ms", "spread", "speed-up", "warm-up ms", "peak MiB", "error")
 LEGEND = """
 A step is a forward and a backward pass on fresh inputs. "vectorised" is a rewrite in PyTorch;
 "replay=False" and "jit" are finegrad on the unchanged loops. Warm-up is the slowest early step.
 Error is relative to PyTorch's loops, the worst over the output and every gradient."""
 
 
-def error_of(measured: Measurement, reference: Measurement) -> float:
-    return max(map(relative_error, measured.checked, reference.checked))
-
-
-def format_row(name: str, way: str, measured: Measurement, reference: Measurement) -> str:
-    error = error_of(measured, reference)
-    notes = ["ok" if error <= TOLERANCE else "WRONG"]
-    if way == "jit":
-        notes.append("replayed" if measured.replayed else "eager")
-    is_reference = measured is reference
+def format_row(results: Results, m: Measurement) -> str:
+    title = m.workload + (f" x{m.scale}" if m.scale > 1 else "") if m.contender == PYTORCH else ""
+    if m.failure:
+        return ROW.format(title, m.contender, *[""] * 6, m.failure)
+    notes = []
+    if m.checked_against:
+        notes.append("ok" if m.checked_against == PYTORCH else f"as {m.checked_against}")
+    if m.contender in (JIT, COMPILE):
+        notes.append("replayed" if m.mode == "replay" else m.mode)
+    speed_up = m.checked_against and results.speed_up(m.workload, m.scale, m.contender)
     return ROW.format(
-        name if is_reference else "",
-        way,
-        f"{measured.seconds * 1e3:,.3f}",
-        "" if is_reference else f"{reference.seconds / measured.seconds:,.1f}x",
-        f"{measured.warm_up_seconds * 1e3:,.1f}",
-        f"{measured.peak_bytes / 2**20:,.0f}",
-        "" if is_reference else f"{error:.0e}",
-        "" if is_reference else ", ".join(notes),
+        title,
+        m.contender,
+        f"{m.seconds * 1e3:,.3f}",
+        "" if m.spread is None else f"{m.spread:.0%}",
+        f"{speed_up:,.{2 if speed_up < 10 else 0}f}x" if speed_up else "",
+        f"{max(m.warm_up) * 1e3:,.1f}",
+        f"{m.peak_bytes / 2**20:,.0f}",
+        f"{m.error:.0e}" if m.checked_against else "",
+        ", ".join(notes),
     ).rstrip()
 
 
-def run(names: list[str], scale: int) -> bool:
-    """Prints the table as it is measured. Returns whether every result was right."""
-    right = True
-    print(ROW.format(*HEADER).rstrip())
-    with tqdm(total=len(names) * len(WAYS), leave=False, disable=None) as progress:
-        for name in names:
-            reference = None
-            for way in WAYS:
-                progress.set_description(f"{name}, {way}")
-                if measured := measure(name, way, scale):
-                    reference = reference or measured
-                    right &= error_of(measured, reference) <= TOLERANCE
-                    progress.write(format_row(name, way, measured, reference))
-                    sys.stdout.flush()
-                progress.update()
-    return right
+def describe_machine(contenders: list[str]) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = model[1] if model else platform.machine()
+    versions = [f"Python {platform.python_version()}", f"PyTorch {torch.__version__}"]
+    if JAX in contenders:
+        versions.append(f"JAX {importlib.metadata.version('jax')}")
+    cores = f"{torch.get_num_threads()} of {len(os.sched_getaffinity(0))} cores"
+    return f"{cores} ({processor}) with {', '.join(versions)}"
+
+
+def choose_cases(options: argparse.Namespace) -> list[tuple[str, int, list[str]]]:
+    """Each workload and scale, with its contenders. What is slow and tells little runs once."""
+    cases = []
+    for scale in options.scales:
+        is_first = scale == options.scales[0]
+        for name in options.names:
+            chosen = {PYTORCH, *options.contenders}
+            if not is_first or name not in options.compile:
+                chosen.discard(COMPILE)
+            if is_first or name != LARGE_OPS:
+                able = [key for key, way in CONTENDERS.items() if key in chosen and way.has(name)]
+                cases.append((name, scale, able))
+    return cases
+
+
+def run(options: argparse.Namespace) -> Results:
+    """Prints and saves the results as they come."""
+    results = Results(describe_machine(options.contenders), options.limit)
+    print(ROW.format(*HEADER, "").rstrip())
+    with tqdm(choose_cases(options), leave=False, disable=None) as progress:
+        for name, scale, contenders in progress:
+            progress.set_description(name)
+            measurements = measure(name, scale, contenders, options.limit)
+            results.measurements += measurements
+            if options.save:
+                results.save(options.save)
+            progress.write("\n".join(format_row(results, m) for m in measurements))
+            sys.stdout.flush()
+    return results
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def workload(name: str) -> str:
+    if name not in NAMES:
+        raise argparse.ArgumentTypeError(f"no workload is named {name}; try {', '.join(NAMES)}")
+    return name
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", type=workload, metavar="WORKLOAD", help="default: the demo's six")
+    add("--all", action="store_true", help=f"default to all of {', '.join(NAMES)}")
+    add("--full", action="store_true", help="default to all workloads, contenders and both scales")
+    add("--contenders", nargs="+", choices=CONTENDERS, help="PyTorch always runs, for the check")
+    add("--scales", nargs="+", type=positive, metavar="N", help="multiply the number of ops")
+    add(
+        "--compile",
+        nargs="+",
+        type=workload,
+        metavar="WORKLOAD",
+        help=f"where torch.compile runs; default: those named, or else {', '.join(COMPILED)}",
+    )
+    add("--limit", type=positive, default=60, metavar="SECONDS", help="for a warm-up; default: 60")
+    add("--save", type=Path, metavar="JSON", help="where to keep results for benchmarks.report")
+    options = parser.parse_args(arguments)
+
+    options.contenders = options.contenders or list(CONTENDERS if options.full else DEMO_CONTENDERS)
+    if options.compile:
+        options.contenders.append(COMPILE)
+    options.compile = options.compile or options.names or COMPILED
+    options.names = options.names or (NAMES if options.all or options.full else DEMO)
+    options.scales = options.scales or ([1, 10] if options.full else [1])
+    return options
+
+
+def is_fault(m: Measurement) -> bool:
+    """A time limit or a failure of torch.compile is a finding, and not a fault of this project."""
+    return m.failure not in (None, OVER_THE_LIMIT) and m.contender != COMPILE
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="default: the demo's six")
-    parser.add_argument("--all", action="store_true", help=f"run all of {', '.join(NAMES)}")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of ops")
-    options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in NAMES]:
-        parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(NAMES)}")
-    if options.scale < 1:
-        parser.error(f"--scale must be at least 1, not {options.scale}")
-
-    right = run(NAMES if options.all else options.names or DEMO, options.scale)
+    for number in signal.SIGHUP, signal.SIGTERM:  # so that these stop the workers too
+        signal.signal(number, signal.default_int_handler)
+    right = not any(map(is_fault, run(parse()).measurements))
     print(LEGEND)
     print(f"Gradient check {'passed' if right else 'FAILED'}, at a tolerance of {TOLERANCE:.0e}.")
     return 0 if right else 1

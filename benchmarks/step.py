@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,24 +21,43 @@ class Step:
     """The output, and then each gradient."""
 
 
+Stepper = Callable[[int], Step]
+"""Runs a step on the inputs that a seed gives."""
+Passes = tuple[torch.Tensor, Callable[[torch.Tensor], Sequence[torch.Tensor]]]
+"""An output, and the backward pass that takes its gradient to the leaves'."""
+Forward = Callable[..., Passes]
+
+
+def output_weights(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """The gradient that a backward pass starts from."""
+    # Random weights tell neighbouring elements apart. Smooth ones would make the gradient through
+    # a normalised row a difference of near-equal sums, which is mostly rounding even in PyTorch.
+    return 0.5 + torch.rand(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+
+
+def run_passes(forward: Forward, arguments: tuple) -> Step:
+    started = time.perf_counter()
+    output, backward = forward(*arguments)
+    seconds = time.perf_counter() - started
+
+    weights = output_weights(output.shape, output.dtype)
+    started = time.perf_counter()
+    gradients = backward(weights)
+    seconds += time.perf_counter() - started
+    return Step(seconds, [x.detach().numpy() for x in (output, *gradients)])
+
+
 def run_step(function: Callable[..., torch.Tensor], workload: Workload, seed: int) -> Step:
-    """Times `function` and its backward pass on the inputs that `seed` gives."""
+    """Times `function` and PyTorch's backward pass on the inputs that `seed` gives."""
     arguments = workload.inputs(seed)
     tensors = [x for x in (*arguments, *workload.params) if isinstance(x, torch.Tensor)]
     leaves = [x for x in tensors if x.requires_grad]
 
-    started = time.perf_counter()
-    output = function(*arguments)
-    seconds = time.perf_counter() - started
+    def forward(*arguments: object) -> Passes:
+        output = function(*arguments)
+        return output, partial(torch.autograd.grad, output, leaves, materialize_grads=True)
 
-    # Random weights tell neighbouring elements apart. Smooth ones would make the gradient through
-    # a normalised row a difference of near-equal sums, which is mostly rounding even in PyTorch.
-    generator = torch.Generator().manual_seed(0)
-    weights = 0.5 + torch.rand(output.shape, dtype=output.dtype, generator=generator)
-    started = time.perf_counter()
-    gradients = torch.autograd.grad(output, leaves, weights, materialize_grads=True)
-    seconds += time.perf_counter() - started
-    return Step(seconds, [x.detach().numpy() for x in (output, *gradients)])
+    return run_passes(forward, arguments)
 
 
 def relative_error(step: Step, reference: Step) -> float:

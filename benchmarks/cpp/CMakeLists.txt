@@ -2,3 +2,13 @@ find_package(benchmark CONFIG REQUIRED)
 
 add_executable(eager_benchmark eager_benchmark.cpp)
 target_link_libraries(eager_benchmark PRIVATE finegrad benchmark::benchmark_main)
+
+# Three workloads written by hand, which benchmarks/handwritten.py loads. They stand for the limit,
+# so they are compiled for this very processor, and may round differently from PyTorch.
+file(GLOB handwritten_sources CONFIGURE_DEPENDS handwritten/*.cpp)
+add_library(handwritten MODULE ${handwritten_sources})
+target_compile_options(handwritten PRIVATE -O3 -march=native -ffp-contract=fast -fno-trapping-math)
+target_link_libraries(handwritten PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
+set_target_properties(handwritten PROPERTIES
+  CXX_VISIBILITY_PRESET default
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/handwritten)

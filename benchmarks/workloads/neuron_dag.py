@@ -6,12 +6,19 @@ import torch
 
 from .workload import Workload
 
+INPUTS, NEURONS, OUTPUTS, FAN_IN = 16, 500, 8, 8
+
+
+def wiring(scale):
+    """The neurons that each neuron reads."""
+    rng = random.Random(0)
+    return {i: rng.sample(range(i), FAN_IN) for i in range(INPUTS, INPUTS + NEURONS * scale)}
+
 
 def build(scale: int = 1) -> Workload:
-    n_in, n_out, batch, fan_in = 16, 8, 32, 8
-    n = n_in + 500 * scale
-    rng = random.Random(0)
-    sources = {i: rng.sample(range(i), fan_in) for i in range(n_in, n)}
+    n_in, n_out, batch, fan_in = INPUTS, OUTPUTS, 32, FAN_IN
+    sources = wiring(scale)
+    n = n_in + len(sources)
     first_edge = {i: (i - n_in) * fan_in for i in sources}
 
     def loops(x, weight, bias):

@@ -1,4 +1,4 @@
-"""The runner behind `make demo` reports what it measured, and its check can fail."""
+"""The runner of the demo and the benchmark reports what it measured, and its check can fail."""
 
 import math
 import subprocess
@@ -8,12 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.__main__ import choose_cases, is_fault, parse
+from benchmarks.results import COMPILE, JIT, OVER_THE_LIMIT, WRONG, Measurement, Results
 from benchmarks.step import TOLERANCE, Step, relative_error
 
 
-def test_the_table_has_a_checked_row_for_each_way():
+def test_the_table_has_a_checked_row_for_each_way_and_is_saved(tmp_path):
+    saved = tmp_path / "results.json"
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks", "neuron_dag"],
+        [sys.executable, "-m", "benchmarks", "neuron_dag", "--save", saved],
         cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
@@ -25,6 +28,37 @@ def test_the_table_has_a_checked_row_for_each_way():
     assert (eager[0], eager[-1]) == ("replay=False", "ok")
     assert (jit[0], *jit[-2:]) == ("jit", "ok,", "replayed")
     assert "Gradient check passed" in done.stdout
+    assert f"{Results.load(saved).timed('neuron_dag', 1, JIT).seconds * 1e3:,.3f}" == jit[1]
+
+
+def test_a_workload_runs_in_the_chosen_forms_that_it_has_and_always_in_pytorch():
+    options = parse(["garch_likelihood", "soft_dtw", "--contenders", "C++", "vectorised"])
+    assert choose_cases(options) == [
+        ("garch_likelihood", 1, ["PyTorch", "C++"]),
+        ("soft_dtw", 1, ["PyTorch", "vectorised"]),
+    ]
+
+
+def test_compilation_and_large_ops_run_only_at_the_first_scale():
+    command = "soft_dtw large_mlp --contenders jit --scales 2 3 --compile soft_dtw"
+    assert choose_cases(parse(command.split())) == [
+        ("soft_dtw", 2, ["PyTorch", "jit", "torch.compile"]),
+        ("large_mlp", 2, ["PyTorch", "jit"]),
+        ("soft_dtw", 3, ["PyTorch", "jit"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("contender", "failure", "fails"),
+    [
+        (JIT, WRONG, True),
+        (JIT, "failed: exit status -11", True),
+        (JIT, OVER_THE_LIMIT, False),
+        (COMPILE, "failed: Unsupported", False),
+    ],
+)
+def test_only_a_fault_of_this_project_fails_the_run(contender, failure, fails):
+    assert is_fault(Measurement("soft_dtw", 1, contender, failure)) is fails
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ REPEAT_THEIR_TRACE = {
     "column_split",
     "copy_attention",
     "garch_likelihood",
+    "large_mlp",
     "lateral_planes",
     "neuron_dag",
     "normed_gru",
