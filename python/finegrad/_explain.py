@@ -16,6 +16,17 @@ class Unbatched(NamedTuple):
     steps: int
 
 
+class Region(NamedTuple):
+    """A custom Function's forward or backward, or a nested decorated function."""
+
+    name: str
+    paths: int
+    hits: int
+    """Calls that ran from those paths, apart from the ones inside a replay."""
+    reason: str | None
+    """Why it has none."""
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """How a call ran. Print it for the whole account."""
@@ -42,6 +53,7 @@ class Explanation:
     backward_reason: str | None = None
     """Why the last backward pass through that plan could not become a plan itself."""
     unbatched: list[Unbatched] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
 
     def __repr__(self) -> str:
         lines = [f"mode: {self.mode}" + ("" if self.native else " (the plain function)")]
@@ -58,6 +70,9 @@ class Explanation:
             )
         if self.backward_reason:
             lines.append(f"backward is eager: {self.backward_reason}")
+        for name, paths, _, reason in self.regions:
+            how = f"runs its Python, because {reason}" if reason else f"paths recorded: {paths}"
+            lines.append(f"region {name}: {how}")
         if self.fallbacks:
             counts = sorted(self.fallbacks.items(), key=lambda item: -item[1])
             lines.append("run by PyTorch: " + ", ".join(f"{op} x{n}" for op, n in counts))
@@ -78,4 +93,5 @@ def explain(decorated: object) -> Explanation:
         return Explanation("eager", "FINEGRAD_DISABLE is set", "Unset it to use finegrad.")
     report = runner.report()
     report["unbatched"] = [Unbatched(*site) for site in report.get("unbatched", ())]
+    report["regions"] = [Region(*region) for region in report["regions"]]
     return Explanation(**report)

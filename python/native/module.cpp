@@ -3,6 +3,7 @@
 #include "native/call/python_api.h"
 #include "native/ops/dispatch.h"
 #include "native/replay/replay.h"
+#include "native/tensor/lazy_number.h"
 
 NB_MODULE(_native, module) {
   using namespace finegrad::python;
@@ -15,6 +16,7 @@ NB_MODULE(_native, module) {
       set_python_error(error);
     }
   });
+  bind_lazy_numbers(module);
   bind_ops(module);
   bind_call(module);
   bind_replay(module);

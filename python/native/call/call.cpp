@@ -7,6 +7,7 @@
 #include "native/call/leaks.h"
 #include "native/call/members.h"
 #include "native/call/state.h"
+#include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
 
@@ -97,6 +98,7 @@ void open_call(State& state) {
 
 void hand_over_for(std::string_view reason, std::span<PyObject* const> operands) {
   refuse_replay(reason);
+  LazyNumbers::stop();
   wait_while([] { return nearest_call() != nullptr && is_occupied(*nearest_call()); });
   std::optional<Call> temporary;
   if (nearest_call() == nullptr) temporary.emplace();

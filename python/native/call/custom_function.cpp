@@ -7,7 +7,9 @@
 #include "finegrad/ops/write.h"
 #include "native/call/encoded.h"
 #include "native/call/fallback.h"
+#include "native/call/regions.h"
 #include "native/call/state.h"
+#include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
 namespace {
@@ -71,6 +73,8 @@ class PythonFunction : public Function {
  public:
   PythonFunction(nb::handle type, nb::object context, Objects inputs, Objects outputs)
       : type_(nb::borrow(type)), context_(std::move(context)), is_traced_(is_tracing()) {
+    ++Regions::custom_nodes;
+    if (Regions::current != nullptr) regions_ = Regions::current->weak_from_this();
     for (PyObject* input : inputs) is_tensor_input_.push_back(is_tensor(input));
     for (PyObject* output : outputs) {
       const Tensor* value = tensor_of(output);
@@ -130,7 +134,7 @@ class PythonFunction : public Function {
     std::vector<nb::object> held = {ctx};
     const bool materialize = is_true(ctx.attr(FINEGRAD_NAME("materialize_grads")));
     for (size_t i = 0; i < outputs_.size(); ++i) held.push_back(gradient(context, i, materialize));
-    const nb::object result = call_backward(held);
+    const nb::object result = run_backward(held);
     for (const Attribute& attribute : attributes_) take(attributes, attribute.name);
     return gradients_from(result.ptr(), context);
   }
@@ -157,6 +161,7 @@ class PythonFunction : public Function {
   }
 
   void require_constant(PyObject* value) const {
+    settle(value);
     if (is_constant(value)) return;
     refuse_replay(std::string(name()) + " keeps a " + Py_TYPE(value)->tp_name + " on its context");
   }
@@ -188,6 +193,17 @@ class PythonFunction : public Function {
     if (context.grads[i].defined()) return wrapped(clone(context.grads[i]));
     if (!materialize || !outputs_[i]) return nb::none();
     return wrapped(zeros(outputs_[i]->shape, outputs_[i]->dtype));
+  }
+
+  nb::object run_backward(std::span<const nb::object> held) const {
+    const Regions::Scope regions(regions_.lock());
+    const std::shared_ptr<RegionRunner> region =
+        modes.grad_enabled ? nullptr : find_region(type_, Regions::Kind::Backward);
+    if (!region) return call_backward(held);
+    nb::list roots;
+    roots.append(type_);
+    for (const nb::object& value : held) roots.append(value);
+    return region->run(roots, [&] { return call_backward(held); });
   }
 
   nb::object call_backward(std::span<const nb::object> held) const {
@@ -229,6 +245,7 @@ class PythonFunction : public Function {
   nb::object type_;
   nb::object needs_;
   nb::object context_;  // null if it holds nothing else
+  std::weak_ptr<Regions> regions_;
   bool is_traced_;
   std::vector<bool> is_tensor_input_;
   std::vector<std::optional<OutputSpec>> outputs_;
@@ -252,11 +269,7 @@ Tensors tensors_of(Objects objects) {
   return tensors;
 }
 
-nb::object run_forward(nb::handle type, nb::handle context, const Arguments& arguments) {
-  const NoGrad no_grad;
-  // Only the doors bring PyTorch's own ops under finegrad's mode.
-  std::optional<TorchGradMode> on_other_thread;
-  if (active == nullptr) on_other_thread.emplace(false);
+nb::object call_forward(nb::handle type, nb::handle context, const Arguments& arguments) {
   const nb::object forward = type.attr(FINEGRAD_NAME("forward"));
   const nb::object setup = type.attr(FINEGRAD_NAME("setup_context"));
   if (setup.is(known.default_setup)) {
@@ -267,6 +280,23 @@ nb::object run_forward(nb::handle type, nb::handle context, const Arguments& arg
   nb::object result = call_with(forward, without_first(arguments));
   setup(context, positional_of(without_first(arguments)), result);
   return result;
+}
+
+nb::object run_forward(nb::handle type, nb::handle context, const Arguments& arguments) {
+  const NoGrad no_grad;
+  // Only the doors bring PyTorch's own ops under finegrad's mode.
+  std::optional<TorchGradMode> on_other_thread;
+  if (active == nullptr) on_other_thread.emplace(false);
+  const std::shared_ptr<RegionRunner> region = find_region(type, Regions::Kind::Forward);
+  if (!region) return call_forward(type, context, arguments);
+  // What it leaves on the context is part of its result.
+  const auto attributes = [&] { return own(PyObject_GenericGetDict(context.ptr(), nullptr)); };
+  const nb::object both = region->run(positional_of(arguments), [&] {
+    const nb::object result = call_forward(type, context, arguments);
+    return nb::make_tuple(result, attributes());
+  });
+  if (PyDict_Update(attributes().ptr(), items_of(both.ptr())[1]) != 0) throw nb::python_error();
+  return both[0];
 }
 
 // The object for one output, given its value with the function's history, if it gets one.

@@ -1,6 +1,7 @@
 // The rows that describe a tensor, read its values, or convert it.
 #include "finegrad/ops/compose.h"
 #include "native/ops/table.h"
+#include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
 namespace {
@@ -12,6 +13,13 @@ nb::object nested_list(const Array& array, int dim, const std::byte* at) {
     list.append(
         nested_list(array, dim + 1, at + i * array.layout->strides[dim] * size_of(array.dtype)));
   }
+  return list;
+}
+
+nb::object lazy_list(const Tensor& x) {
+  if (x.rank() == 0) return number_from(x);
+  nb::list list;
+  for (const Tensor& part : unbind(x)) list.append(lazy_list(part));
   return list;
 }
 
@@ -82,7 +90,7 @@ void def_descriptions() {
 }
 
 void def_reads() {
-  def(".item", "self", number_of);
+  def(".item", "self", number_from);
   def(".__bool__ is_nonzero", "input", [](In x) { return static_cast<bool>(x); });
   def(".__float__", "self", [](In x) { return x.item<double>(); });
   def(".__int__", "self", [](In x) { return own(PyNumber_Long(number_of(x).ptr())); });
@@ -91,6 +99,7 @@ void def_reads() {
     return x.item<int64_t>();
   });
   def(".tolist", "self", [](In x) {
+    if (LazyNumbers::may_be_made() && x.dtype() != DType::Bool) return lazy_list(x);
     const Array array = observe(x);
     return nested_list(array, 0, array.data);
   });

@@ -7,7 +7,9 @@
 #include "finegrad/tensor/error.h"
 #include "finegrad/trace/tracing.h"
 #include "native/call/python_api.h"
+#include "native/ops/lazy_operands.h"
 #include "native/ops/native_op.h"
+#include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
 namespace {
@@ -122,7 +124,11 @@ PyObject* run(const NativeOp* op, PyObject* function, const Arguments& arguments
 }  // namespace
 
 PyObject* dispatch(const NativeOp* op, PyObject* function, const Arguments& arguments) noexcept {
-  return guarded([&] { return nb::steal(run(op, function, arguments)); });
+  return guarded([&] {
+    if (LazyNumbers::exist()) [[unlikely]]
+      return nb::steal(run(op, function, LazyOperands(op, arguments).arguments()));
+    return nb::steal(run(op, function, arguments));
+  });
 }
 
 }  // namespace finegrad::python

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "native/call/call.h"
+#include "native/replay/lazy_recording.h"
 
 namespace finegrad::python {
 namespace {
@@ -59,15 +60,26 @@ Reason census_cut_short() {
   return because("the body loads a module, calls `eval` or `exec`, or starts a debugger", kMoveOut);
 }
 
-bool CensusTaker::is_possible() {
+bool CensusTaker::is_possible() { return taker == nullptr && can_nest(); }
+
+bool CensusTaker::can_nest() {
   const PyThreadState* thread = PyThreadState_Get();
-  return taker == nullptr && thread->c_tracefunc == nullptr && thread->c_profilefunc == nullptr;
+  return thread->c_tracefunc == (taker == nullptr ? nullptr : on_event) &&
+         thread->c_profilefunc == nullptr;
 }
 
-CensusTaker::CensusTaker(const std::string* alarm)
-    : alarm_(alarm), collector_paused_(PyGC_Disable() != 0) {
-  taker = this;
-  PyEval_SetTrace(on_event, nullptr);
+void CensusTaker::include(const std::shared_ptr<const Census>& census) {
+  if (taker == nullptr || std::ranges::count(taker->included_, census) != 0) return;
+  taker->included_.push_back(census);
+  taker->census_->add(*census);
+}
+
+CensusTaker::CensusTaker(const std::string* alarm, const Census* expected)
+    : outer_(std::exchange(taker, this)),
+      expected_(expected),
+      alarm_(alarm),
+      collector_paused_(PyGC_Disable() != 0) {
+  if (outer_ == nullptr) PyEval_SetTrace(on_event, nullptr);
 }
 
 std::shared_ptr<Census> CensusTaker::finish() { return stop() ? census_ : nullptr; }
@@ -88,8 +100,9 @@ int CensusTaker::on_event(PyObject*, PyFrameObject* frame, int event, PyObject*)
 // A plan runs a fallback again in full, so what libraries do inside one needs no guard.
 Census::Code* CensusTaker::code_of(PyFrameObject* frame) {
   PyCodeObject* code = PyFrame_GetCode(frame);
-  const nb::object object = nb::steal(reinterpret_cast<PyObject*>(code));
-  if (last_ != nullptr && last_->object.is(object)) return last_;
+  const nb::object running = nb::steal(reinterpret_cast<PyObject*>(code));
+  if (last_ != nullptr && last_->object.is(running)) return last_;
+  const nb::object object = nb::borrow(original_code(running.ptr()));
   if (Call::current() == nullptr) {
     const std::string_view file = text_of(code->co_filename);
     const bool is_generated = file == "<string>";  // such as the constructor of a named tuple
@@ -100,7 +113,8 @@ Census::Code* CensusTaker::code_of(PyFrameObject* frame) {
   if (is_new) {
     last_->object = object;
     last_->author = author_of(code);
-    if (text_of(code->co_name) == "<module>") stop();
+    notice(*last_, code->co_firstlineno);
+    while (text_of(code->co_name) == "<module>" && taker != nullptr) taker->stop();
   }
   return last_;
 }
@@ -111,9 +125,16 @@ CensusTaker::Line CensusTaker::note(PyFrameObject* frame) {
   const int index = code == nullptr ? 0 : number - code->get()->co_firstlineno;
   if (index > 0) {
     if (index >= std::ssize(code->lines)) code->lines.resize(index + 1);
+    if (!code->lines[index]) notice(*code, number);
     code->lines[index] = true;
   }
   return {code, number};
+}
+
+void CensusTaker::notice(const Census::Code& code, int line) {
+  if (expected_ == nullptr || code.author == Author::Finegrad) return;
+  const auto known = expected_->codes().find(code.object.ptr());
+  if (known == expected_->codes().end() || !known->second.ran(line)) LazyNumbers::stop();
 }
 
 void CensusTaker::locate_alarm() {
@@ -129,11 +150,13 @@ void CensusTaker::locate_alarm() {
 bool CensusTaker::stop() {
   if (taker != this) return false;
   const bool undisturbed = PyThreadState_Get()->c_tracefunc == on_event;
-  if (undisturbed) {
+  taker = outer_;
+  if (outer_ != nullptr) {
+    outer_->census_->add(*census_);
+  } else if (undisturbed) {
     const nb::error_scope pending;
     PyEval_SetTrace(nullptr, nullptr);
   }
-  taker = nullptr;
   if (collector_paused_) PyGC_Enable();
   return undisturbed;
 }

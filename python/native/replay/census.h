@@ -48,9 +48,14 @@ class CensusTaker {
  public:
   // Whether no debugger, profiler or other census watches this thread.
   static bool is_possible();
+  // Whether no debugger or profiler does. A census within another counts for both.
+  static bool can_nest();
+  // Counts these lines as run, if a census is being taken.
+  static void include(const std::shared_ptr<const Census>& census);
 
-  // `alarm`, if given, is a message that is empty for now.
-  explicit CensusTaker(const std::string* alarm = nullptr);
+  // `alarm`, if given, is a message that is empty for now. Lazy numbers are settled before a line
+  // runs that `expected` lacks, since nothing is known of what it will do with them.
+  explicit CensusTaker(const std::string* alarm = nullptr, const Census* expected = nullptr);
   CensusTaker(const CensusTaker&) = delete;
   CensusTaker& operator=(const CensusTaker&) = delete;
   ~CensusTaker() { stop(); }
@@ -69,12 +74,16 @@ class CensusTaker {
   static int on_event(PyObject*, PyFrameObject* frame, int event, PyObject*) noexcept;
   Census::Code* code_of(PyFrameObject* frame);
   Line note(PyFrameObject* frame);
+  void notice(const Census::Code& code, int line);
   void locate_alarm();
   bool stop();
 
   std::shared_ptr<Census> census_ = std::make_shared<Census>();
   Census::Code* last_ = nullptr;
   std::vector<Line> stack_;
+  CensusTaker* outer_;
+  const Census* expected_;
+  std::vector<std::shared_ptr<const Census>> included_;
   const std::string* alarm_;
   std::string alarm_place_;
   bool collector_paused_;

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "native/replay/lazy_recording.h"
 #include "native/tensor/convert.h"
 
 namespace finegrad::python {
@@ -67,7 +68,8 @@ bool GuardedPlan::Input::describes(const Tensor& tensor) const {
 }
 
 GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocation,
-                                          const Census& expected, const Passes& passes) {
+                                          const Census& expected, bool is_lazy,
+                                          const Passes& passes) {
   auto plan = std::make_shared<GuardedPlan>();
   Survey survey = invocation.survey(expected);
   std::vector<Tensor> inputs;
@@ -77,9 +79,14 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
 
   std::optional<Recording> recording;
   if (!refusal) recording.emplace(inputs);
-  CensusTaker taker(recording ? &recording->refusal() : nullptr);
+  std::optional<LazyRecording> lazy;
+  if (recording && is_lazy && LazyRecording::is_safe(survey.guard, survey.bindings)) {
+    lazy.emplace(expected, survey.bindings);
+  }
+  CensusTaker taker(recording ? &recording->refusal() : nullptr, &expected);
   recorded.result = invocation.run_in(call);
   recorded.census = taker.finish();
+  if (lazy) lazy->restore_functions();
 
   if (!recorded.census) {
     refusal = census_cut_short();
@@ -105,6 +112,7 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   refusal = survey.find_unreached(*recorded.census);
   if (!refusal) refusal = plan->find_changed_input(call, survey);
   if (!refusal) refusal = plan->take_results(survey, recorded.result, maker);
+  lazy.reset();
   if (!refusal) refusal = plan->make_replayer(*recording, survey, maker.outputs(), passes);
   if (refusal) return recorded;
 
@@ -227,13 +235,8 @@ GuardedPlan::Outcome GuardedPlan::replay(Call& call, const Invocation& invocatio
 }
 
 int GuardedPlan::traverse(visitproc visit, void* argument) const {
-  int status = 0;
-  const auto report = [&](const nb::object& object) {
-    if (status == 0 && object.is_valid()) status = visit(object.ptr(), argument);
-  };
-  for (const nb::object& object : guard_.kept()) report(object);
-  template_.for_each_reference(report);
-  return status;
+  const int status = guard_.traverse(visit, argument);
+  return status != 0 ? status : template_.traverse(visit, argument);
 }
 
 }  // namespace finegrad::python

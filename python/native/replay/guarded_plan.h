@@ -32,9 +32,10 @@ class GuardedPlan {
  public:
   struct Recorded;
   // Runs the body, and records it if the state before it allows. `expected` is a census of earlier
-  // calls, and nothing comes of the recording if lines run that it lacks.
+  // calls, and nothing comes of the recording if lines run that it lacks. With `is_lazy`, numbers
+  // that leave tensors stay in the plan where they can.
   static Recorded record(Call& call, const Invocation& invocation, const Census& expected,
-                         const Passes& passes);
+                         bool is_lazy, const Passes& passes);
 
   struct Outcome {
     nb::object result;  // null after a miss, which changes nothing

@@ -89,6 +89,13 @@ void PlanCache::count_hit(const std::shared_ptr<Entry>& entry) {
   if (at != entries_.end()) std::rotate(entries_.begin(), at, at + 1);
 }
 
+void PlanCache::supersede(const Entries& outdated) {
+  for (const std::shared_ptr<Entry>& entry : outdated) {
+    std::erase(entries_, entry);
+    if (std::exchange(entry->unpaid_hits, 0) > 0) forgive_attempt(*entry->habit);
+  }
+}
+
 void PlanCache::count_failed_check(const std::shared_ptr<Entry>& entry) {
   if (--entry->credit != 0) return;
   std::erase(entries_, entry);

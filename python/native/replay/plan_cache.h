@@ -42,6 +42,8 @@ struct Habit {
   bool reason_is_refusal = false;
   int unsettled = 0;  // attempts in a row that showed only that the census was wrong
   int recordings = 0;
+  bool is_lazy = false;     // its recordings keep numbers that leave tensors in the plan
+  bool has_looked = false;  // the call after its last miss found no new path in a region
 };
 
 class PlanCache {
@@ -68,6 +70,8 @@ class PlanCache {
   void add(const std::shared_ptr<Habit>& habit, std::shared_ptr<const GuardedPlan> plan);
   void count_hit(const std::shared_ptr<Entry>& entry);
   void count_failed_check(const std::shared_ptr<Entry>& entry);
+  // Drops plans that a better one is about to replace, and lets the next call record it.
+  void supersede(const Entries& outdated);
 
  private:
   static constexpr int kCapacity = 32;

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "native/call/call.h"
-#include "native/tensor/convert.h"
+#include "native/call/python_api.h"
+#include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
 namespace {
@@ -36,11 +36,25 @@ std::vector<nb::object> ResultTemplate::build(const Bindings& bindings,
       built.push_back(bindings[part.index]);
     } else if (part.kind == Part::Kind::Output) {
       built.push_back(outputs[part.index]);
+    } else if (part.kind == Part::Kind::Number) {
+      built.push_back(call_method(nb::object(outputs[part.index]), FINEGRAD_NAME("item")));
     } else {
       built.push_back(build_container(part, built));
     }
   }
   return built;
+}
+
+bool ResultTemplate::is_like(const ResultTemplate& other) const {
+  return std::ranges::equal(parts_, other.parts_, [](const Part& a, const Part& b) {
+    return a.kind == b.kind && a.index == b.index && a.children == b.children &&
+           same_value(a.object.ptr(), b.object.ptr());
+  });
+}
+
+int ResultTemplate::traverse(visitproc visit, void* arg) const {
+  for (const Part& part : parts_) Py_VISIT(part.object.ptr());
+  return 0;
 }
 
 // No constructor that is written in Python runs: what it did is part of the recording.
@@ -84,7 +98,14 @@ TemplateMaker::Part TemplateMaker::describe(nb::handle handle, int depth) {
   if (is_value(object) || pinned_.contains(object)) {
     return {Part::Kind::Constant, nb::borrow(object)};
   }
-  const auto binding = binding_numbers_.find(is_native(object) ? as_native(object)->real : object);
+  if (is_lazy(object)) {
+    outputs_.push_back(lazy_value(object));
+    return {Part::Kind::Number, {}, outputs_.size() - 1};
+  }
+  auto binding = binding_numbers_.find(object);
+  if (binding == binding_numbers_.end() && is_native(object)) {
+    binding = binding_numbers_.find(as_native(object)->real);
+  }
   if (binding != binding_numbers_.end()) return {Part::Kind::Binding, {}, binding->second};
   if (is_native(object) && as_native(object)->value.defined()) {
     PyObject* attributes = as_native(object)->dict;

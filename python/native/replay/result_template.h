@@ -16,17 +16,16 @@ class ResultTemplate {
   // The object for each part. `outputs` holds the tensors that fill the holes.
   std::vector<nb::object> build(const Bindings& bindings, const nb::tuple& outputs) const;
 
-  // Calls `visit` with each reference that it owns.
-  template <class F>
-  void for_each_reference(F&& visit) const {
-    for (const Part& part : parts_) visit(part.object);
-  }
+  // Whether it builds the same from the same bindings and outputs.
+  bool is_like(const ResultTemplate& other) const;
+  // For the cycle collector.
+  int traverse(visitproc visit, void* arg) const;
 
  private:
   friend class TemplateMaker;
 
   struct Part {
-    enum class Kind : uint8_t { Constant, Binding, Output, Tuple, List, Dict, Instance };
+    enum class Kind : uint8_t { Constant, Binding, Output, Number, Tuple, List, Dict, Instance };
     Kind kind;
     nb::object object = {};             // the constant, or the type of what is built
     size_t index = 0;                   // of the binding or the output

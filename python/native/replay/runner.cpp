@@ -3,6 +3,8 @@
 
 #include <stdexcept>
 
+#include "native/replay/lazy_recording.h"
+
 namespace finegrad::python {
 namespace {
 
@@ -19,21 +21,28 @@ Reason with_note(const Reason& reason, const char* note) {
 }  // namespace
 
 nb::object Runner::call(const Invocation& invocation) {
-  if (Call::current() != nullptr) {
-    static const Reason nested = because("it ran as part of another decorated function's call",
-                                         "Explain the outer function.");
-    if (report_.reason != nested) report_ = {nested, true};
-    return invocation.run_plain();
-  }
+  if (Call::current() != nullptr) return run_nested(invocation);
   ++calls_;
   if (const Reason reason = obstacle(invocation.args, invocation.kwargs)) {
     return run_plain(invocation, reason);
   }
   Call call;
   const Reason reason = reason_to_stay_eager();
+  const Regions::Scope regions(reason ? nullptr : regions_);
   if (!reason) return run_or_replay(call, invocation);
   insist(reason);
   return finish_eager(call, invocation.run_in(call), reason);
+}
+
+nb::object Runner::run_nested(const Invocation& invocation) {
+  static const Reason nested =
+      because("it ran as part of another decorated function's call", "Explain the outer function.");
+  if (report_.reason != nested) report_ = {nested, true};
+  const std::shared_ptr<RegionRunner> region =
+      replay_ == Replay::Never ? nullptr : find_region(invocation.function, Regions::Kind::Nested);
+  if (!region) return invocation.run_plain();
+  return region->run(nb::make_tuple(invocation.function, invocation.args, invocation.kwargs),
+                     [&] { return invocation.run_plain(); });
 }
 
 Reason Runner::reason_to_stay_eager() const {
@@ -60,7 +69,8 @@ nb::object Runner::run_or_replay(Call& call, const Invocation& invocation) {
   const auto [habit, is_new] = cache_.habit(signature.key());
   Reason miss = is_new ? signature.difference(last_signature_, invocation) : nullptr;
   last_signature_ = std::move(signature);
-  if (is_new && shared_->census) return finish_eager(call, invocation.run_in(call), miss);
+  regions_->expect_a_plan(true);
+  if (is_new && shared_->census) return run_eagerly(call, invocation, miss);
   if (is_new) return take_census(call, invocation);
 
   PlanCache::Entries failed_checks;
@@ -75,14 +85,37 @@ nb::object Runner::run_or_replay(Call& call, const Invocation& invocation) {
     if (!miss) miss = outcome.miss;
     if (outcome.missed_on_values) failed_checks.push_back(entry);
   }
+  if (miss && !habit->reason_is_refusal) habit->reason = miss;
+  if (!failed_checks.empty() && regions_->may_grow() && !std::exchange(habit->has_looked, false)) {
+    return look_for_paths(call, invocation, *habit, failed_checks);
+  }
+  if (!failed_checks.empty() && !habit->is_lazy && LazyRecording::could_help(*habit->census)) {
+    habit->is_lazy = true;
+    cache_.supersede(std::exchange(failed_checks, {}));
+  }
   for (const auto& entry : failed_checks) cache_.count_failed_check(entry);
 
   if (miss && habit->backoff.failures() >= kMostFailures) insist(miss);
-  if (miss && !habit->reason_is_refusal) habit->reason = miss;
   if (cache_.is_due(*habit) || replay_ == Replay::Always) return record(call, invocation, habit);
   static const Reason crowded =
       because("more shapes recur than there is room for plans", "Pad to fewer shapes.");
-  return finish_eager(call, invocation.run_in(call), habit->reason ? habit->reason : crowded);
+  return run_eagerly(call, invocation, habit->reason ? habit->reason : crowded);
+}
+
+// A plan keeps the paths that its regions had. If this call adds one, the next is recorded.
+nb::object Runner::look_for_paths(Call& call, const Invocation& invocation, Habit& habit,
+                                  const PlanCache::Entries& missed) {
+  const int64_t attempts = region::paths_attempted();
+  const Reason reason = habit.reason;
+  nb::object result = invocation.run_in(call);
+  habit.has_looked = region::paths_attempted() == attempts;
+  if (!habit.has_looked) cache_.supersede(missed);
+  return finish_eager(call, std::move(result), reason);
+}
+
+nb::object Runner::run_eagerly(Call& call, const Invocation& invocation, Reason reason) {
+  regions_->expect_a_plan(false);
+  return finish_eager(call, invocation.run_in(call), std::move(reason));
 }
 
 nb::object Runner::take_census(Call& call, const Invocation& invocation) {
@@ -95,11 +128,19 @@ nb::object Runner::take_census(Call& call, const Invocation& invocation) {
 
 nb::object Runner::record(Call& call, const Invocation& invocation,
                           const std::shared_ptr<Habit>& habit) {
-  std::shared_ptr<const Census> expected = habit->census ? habit->census : shared_->census;
-  if (!expected) expected = std::make_shared<Census>();
+  const std::shared_ptr<const Census>& seen = habit->census ? habit->census : shared_->census;
+  Census expected = seen ? *seen : Census();
+  regions_->add_lines_to(expected);
   cache_.count_attempt(*habit);
-  GuardedPlan::Recorded recorded = GuardedPlan::record(call, invocation, *expected, passes_);
+  const int64_t attempts = region::paths_attempted();
+  GuardedPlan::Recorded recorded =
+      GuardedPlan::record(call, invocation, expected, habit->is_lazy, passes_);
   if (recorded.census) shared_->census = habit->census = recorded.census;
+  if (!recorded.plan && region::paths_attempted() != attempts) {
+    static const Reason grown = because("a region took a new path, so the next call is recorded");
+    cache_.forgive_attempt(*habit);
+    return finish_eager(call, std::move(recorded.result), grown);
+  }
 
   habit->unsettled = recorded.settled ? 0 : habit->unsettled + 1;
   const bool is_final = recorded.settled || habit->unsettled > kFreeUnsettledAttempts;
@@ -134,7 +175,7 @@ void Runner::insist(const Reason& reason) const {
 
 Runner Runner::sibling() const {
   Runner sibling(replay_);
-  sibling.passes_ = passes_;
+  sibling.set_passes(passes_);
   sibling.shared_ = shared_;
   return sibling;
 }
@@ -146,6 +187,7 @@ nb::dict Runner::report() const {
   fields["native"] = report.native;
   fields["calls"] = calls_;
   fields["replays"] = replays_;
+  fields["regions"] = regions_->report();
   if (report.fallbacks.is_valid()) fields["fallbacks"] = report.fallbacks.attr("copy")();
   if (report.reason) {
     fields["reason"] = report.reason->cause.c_str();
@@ -185,9 +227,13 @@ int Runner::traverse(visitproc visit, void* argument) const {
   for (const auto& entry : cache_.entries()) {
     if (const int status = entry->plan->traverse(visit, argument)) return status;
   }
-  return 0;
+  return regions_->traverse(visit, argument);
 }
 
-void Runner::clear() { const PlanCache dropped = std::exchange(cache_, {}); }
+void Runner::clear() {
+  const PlanCache plans = std::exchange(cache_, {});
+  const std::shared_ptr<RegionCache> regions =
+      std::exchange(regions_, std::make_shared<RegionCache>(passes_));
+}
 
 }  // namespace finegrad::python

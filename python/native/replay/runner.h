@@ -5,6 +5,7 @@
 #include <string>
 
 #include "native/replay/plan_cache.h"
+#include "native/replay/region_cache.h"
 #include "native/replay/signature.h"
 
 namespace finegrad::python {
@@ -48,6 +49,10 @@ class Runner {
   Reason reason_to_stay_eager() const;
   nb::object run_plain(const Invocation& invocation, const Reason& obstacle);
   nb::object run_or_replay(Call& call, const Invocation& invocation);
+  nb::object run_nested(const Invocation& invocation);
+  nb::object look_for_paths(Call& call, const Invocation& invocation, Habit& habit,
+                            const PlanCache::Entries& missed);
+  nb::object run_eagerly(Call& call, const Invocation& invocation, Reason reason);
   nb::object take_census(Call& call, const Invocation& invocation);
   nb::object record(Call& call, const Invocation& invocation, const std::shared_ptr<Habit>& habit);
   nb::object finish_eager(Call& call, nb::object result, Reason reason);
@@ -56,6 +61,7 @@ class Runner {
   Replay replay_;
   Passes passes_;
   PlanCache cache_;
+  std::shared_ptr<RegionCache> regions_ = std::make_shared<RegionCache>(passes_);
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   Signature last_signature_;
   int64_t calls_ = 0;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "native/call/call.h"
+#include "native/replay/lazy_recording.h"
 #include "native/tensor/convert.h"
 
 namespace finegrad::python {
@@ -79,7 +80,9 @@ bool holds_exactly(PyObject* sequence, PyObject* const* expected, size_t count) 
   return items.size() == count && std::equal(items.begin(), items.end(), expected);
 }
 
-PyObject* original(PyObject* found) { return found == nullptr ? nullptr : unswapped(found); }
+PyObject* original(PyObject* found) {
+  return found == nullptr ? nullptr : original_code(unswapped(found));
+}
 
 bool equals(PyObject* found, PyObject* expected) {
   const nb::object alive = nb::borrow(found);
@@ -202,6 +205,11 @@ std::optional<Destination> StateGuard::destination(Position position) const {
     return Destination{probe.holder};
   }
   return std::nullopt;
+}
+
+int StateGuard::traverse(visitproc visit, void* arg) const {
+  for (const nb::object& object : kept_) Py_VISIT(object.ptr());
+  return 0;
 }
 
 // The name or key under which a probe read a reference; null if it has only a number.

@@ -89,6 +89,8 @@ class StateGuard {
   size_t size() const { return rules_.size(); }
   // The references that it owns.
   std::span<const nb::object> kept() const { return kept_; }
+  // For the cycle collector.
+  int traverse(visitproc visit, void* arg) const;
 
  private:
   friend class GuardBuilder;

@@ -8,16 +8,14 @@
 #include <span>
 #include <string_view>
 
+#include "native/call/python_api.h"
+
 namespace finegrad::python {
 
 namespace nb = nanobind;
 
 // The characters of a string, for as long as it lives. Empty for anything else.
 std::string_view text_of(PyObject* string);
-
-inline PyTypeObject* as_type(nb::handle type) {
-  return reinterpret_cast<PyTypeObject*>(type.ptr());
-}
 
 enum class Author : uint8_t {
   User,      // everything that it names is guarded, and must be of a listed kind

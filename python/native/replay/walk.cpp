@@ -66,10 +66,11 @@ bool is_registry(std::string_view name) {
 
 }  // namespace
 
-Survey walk(const Census& census, std::span<const WalkRoot> roots) {
+Survey walk(const Census& census, std::span<const WalkRoot> roots, bool within_call) {
   const auto vocabulary = std::make_shared<Vocabulary>(census);
   while (true) {
-    if (std::optional<Survey> survey = Walker(vocabulary).run(roots)) return std::move(*survey);
+    if (std::optional<Survey> survey = Walker(vocabulary, within_call).run(roots))
+      return std::move(*survey);
   }
 }
 
@@ -169,7 +170,7 @@ void Walker::open(const Item& item) {
     open_module(item);
   } else if (is_c_callable(object)) {
     open_c_callable(item);
-  } else if (is_native(object)) {
+  } else if (is_native(object) && !within_call_) {
     refuse(item.from, "is a tensor of another call that is still running",
            "Decorate only the outer function.");
   } else if (open_contents(item, c_base(Py_TYPE(object)))) {
@@ -272,6 +273,12 @@ void Walker::open_attributes(const Item& item) {
 // A plan checks dtype, layout and the need of a gradient. This guards what else a body can see.
 void Walker::open_tensor(const Item& item) {
   survey_.tensors.push_back(item.holder.binding);
+  if (within_call_) {
+    if (names_.takes_gradients || names_.is_named("is_leaf")) {
+      refuse(item.from, "has a history that the body can ask about", "");
+    }
+    return;
+  }
   PyTypeObject* base = c_base(Py_TYPE(item.object));
   follow_member(item, base, "is_leaf", Style::Attribute);
   if (names_.takes_gradients) follow_member(item, base, "_backward_hooks", Style::Attribute);

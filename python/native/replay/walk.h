@@ -31,6 +31,7 @@ struct Survey {
   Reason find_unreached(const Census& census) const;
 };
 
-Survey walk(const Census& census, std::span<const WalkRoot> roots);
+// A walk `within_call` is for a region, and takes native tensors as it does torch tensors.
+Survey walk(const Census& census, std::span<const WalkRoot> roots, bool within_call = false);
 
 }  // namespace finegrad::python

@@ -1,4 +1,5 @@
 // Walks functions, classes and modules.
+#include "native/replay/lazy_recording.h"
 #include "native/replay/walker.h"
 
 namespace finegrad::python {
@@ -41,7 +42,7 @@ void Walker::follow_used_members(const Item& item, PyTypeObject* type,
 // Of a function that did not run, only the code matters: with other code the call might differ.
 void Walker::open_function(const Item& item) {
   if (known().autograd_grad.is(item.object)) learn(names_.takes_gradients);
-  PyObject* code = PyFunction_GET_CODE(item.object);
+  PyObject* code = original_code(PyFunction_GET_CODE(item.object));
   const auto scope = names_.scopes.find(code);
   const bool is_pinned = item.holder.pinned != nullptr;
   if (!is_pinned) {

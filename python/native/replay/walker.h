@@ -12,8 +12,8 @@ namespace finegrad::python {
 
 class Walker {
  public:
-  explicit Walker(const std::shared_ptr<Vocabulary>& vocabulary)
-      : names_(*vocabulary), builder_(vocabulary) {}
+  Walker(const std::shared_ptr<Vocabulary>& vocabulary, bool within_call)
+      : names_(*vocabulary), builder_(vocabulary), within_call_(within_call) {}
 
   // Nothing if the state held names that the vocabulary lacked, so that another pass is needed.
   std::optional<Survey> run(std::span<const WalkRoot> roots) &&;
@@ -77,6 +77,7 @@ class Walker {
 
   Vocabulary& names_;
   GuardBuilder builder_;
+  bool within_call_;
   Survey survey_;
   bool names_grew_ = false;
   std::deque<Item> queue_;

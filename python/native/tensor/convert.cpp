@@ -3,6 +3,8 @@
 #include <array>
 #include <string>
 
+#include "native/tensor/lazy_number.h"
+
 namespace finegrad::python {
 namespace {
 
@@ -59,6 +61,10 @@ void load_conversions() {
 std::optional<DType> numpy_dtype(PyObject* type) { return position_in(known.numpy_scalars, type); }
 
 bool parse_rare_number(PyObject* object, Scalar& out) {
+  if (is_lazy(object)) {
+    settle(object);
+    return parse(object, out);
+  }
   if (PyBool_Check(object)) {
     out = object == Py_True;
     return true;

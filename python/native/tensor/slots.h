@@ -5,6 +5,7 @@
 
 #include "finegrad/trace/tracing.h"
 #include "native/call/call.h"
+#include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
 
@@ -49,8 +50,10 @@ inline const Tensor* live(PyObject* object) {
 template <class F>
 [[gnu::always_inline]] inline PyObject* attempt(const F& shortcut) noexcept {
   try {
-    if (is_tracing()) [[unlikely]]
+    if (is_tracing()) [[unlikely]] {
+      if (LazyNumbers::exist()) return nullptr;
       mark_site();
+    }
     return shortcut();
   } catch (const std::exception&) {
     return nullptr;

@@ -13,7 +13,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .check import WAYS, Failure, Verdict, check
-from .generate import generate
+from .generate import generate, generate_region
 from .shrink import shrink
 
 SECONDS_UNTIL_HUNG = 120
@@ -58,6 +58,7 @@ def parse_options():
     parser.add_argument("first", help="the first seed, or the file of a program")
     parser.add_argument("stop", nargs="?", type=int, help="one past the last seed")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--region", action="store_true", help="wrap each in a call that branches")
     parser.add_argument("--no-shrink", action="store_true", help="only say how each program fails")
     parser.add_argument("--show", action="store_true", help="print the programs, and check nothing")
     return parser.parse_args()
@@ -67,7 +68,8 @@ def main():
     options = parse_options()
     if options.first.isdigit():
         first = int(options.first)
-        names, source_of = range(first, options.stop or first + 1), generate
+        names = range(first, options.stop or first + 1)
+        source_of = generate_region if options.region else generate
     else:
         names, source_of = [Path(options.first)], Path.read_text
     tally = collections.Counter()
@@ -86,7 +88,9 @@ def main():
         elif verdict.rejection:
             tally["skipped"] += 1
         else:
-            mode = "replayed" if verdict.replayed else "eager"
+            mode = ("replayed" if verdict.replayed else "eager") + ", by paths" * bool(
+                verdict.paths
+            )
             tally[f"agreed, {mode}" + (f": {verdict.reason}" if verdict.reason else "")] += 1
     for outcome, count in tally.most_common():
         print(f"{count:6} {outcome}")

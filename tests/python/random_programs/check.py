@@ -3,6 +3,7 @@
 import functools
 import traceback
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
@@ -41,6 +42,8 @@ class Verdict:
     replayed: bool = False
     reason: str | None = None
     """Why it never replayed; or, if it did, why its backward pass had no plan."""
+    paths: int = 0
+    """How many its regions have."""
 
 
 def largest(array):
@@ -96,20 +99,33 @@ class Reference:
         return None
 
 
+def nested_call_decorated(module):
+    names = {"nested": finegrad.jit(module.nested)} if hasattr(module, "nested") else {}
+    return mock.patch.dict(vars(module), names)
+
+
 def check_way(reference, way):
     function = finegrad.jit(reference.module.program, replay=False if way == EAGER else None)
     if way != EAGER:
         runner_of(function).set_passes(**dict.fromkeys(PASSES_OFF[way], False))
     calls = []
     try:
-        results = run(reference.module, function, lambda: calls.append(finegrad.explain(function)))
+        with nested_call_decorated(reference.module):
+            results = run(
+                reference.module, function, lambda: calls.append(finegrad.explain(function))
+            )
     except Exception as error:
         return Verdict(failure=Failure(way, type(error).__name__, traceback.format_exc(limit=-2)))
     if plain := [call for call in calls if not call.native]:
         return Verdict(failure=Failure(way, "the plain function ran", str(plain[0])))
     replays = [call for call in calls if call.mode == "replay"]
     reason = replays[-1].backward_reason if replays else calls[-1].reason
-    return Verdict(failure=reference.compare(way, results), replayed=bool(replays), reason=reason)
+    return Verdict(
+        failure=reference.compare(way, results),
+        replayed=bool(replays),
+        reason=reason,
+        paths=sum(region.paths for region in calls[-1].regions),
+    )
 
 
 def check(source, ways=WAYS):

@@ -25,6 +25,31 @@ def program({arguments}):
 """
 
 
+# Makes a program the middle of a nested call that branches before and after it.
+AS_REGION = """
+straight = program
+
+def branching(turns, *arguments):
+    if turns[0]:
+        arguments = scaled(arguments, 0.5, 1)
+    outputs = straight(*arguments)
+    return [x + x for x in outputs] if turns[1] else [x * 1 for x in outputs]
+
+nested = branching
+
+def scaled(arguments, factor, every):
+    return [
+        x * factor if torch.is_tensor(x) and x.is_floating_point() and i % every == 0 else x
+        for i, x in enumerate(arguments)
+    ]
+
+def program(*arguments):
+    turns = torch.tensor([[1, 1], [1, 0], [1, 1], [0, 1], [1, 1], [1, 1], [1, 0]])
+    calls = [nested(t, *scaled(arguments, 1 - i / 16, 2)) for i, t in enumerate(turns)]
+    return [torch.stack(parts) for parts in zip(*calls)]
+"""
+
+
 def choose_outputs(scope):
     """Most results that nothing read, some that were read, and views of those and of arguments."""
     share = scope.pick([0.0, 0.2, 0.7])
@@ -65,3 +90,7 @@ def generate(seed):
         outputs=", ".join(outputs),
     )
     return ast.unparse(ast.parse(source))
+
+
+def generate_region(seed):
+    return generate(seed) + "\n" + AS_REGION

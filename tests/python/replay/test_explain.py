@@ -112,7 +112,7 @@ def test_replay_true_replays_a_pure_function():
 
 @pytest.mark.parametrize(
     ("body", "cause"),
-    [(lambda x: x * random.random(), "random"), (lambda x: x * x[0].item(), "value")],
+    [(lambda x: x * random.random(), "random"), (lambda x: x * float(x[0]), "value")],
 )
 def test_replay_true_raises_where_it_cannot_replay(body, cause):
     f = jit(body, replay=True)

@@ -1,0 +1,97 @@
+"""Recompiles a function so that `1 if condition else -1` can give a lazy number."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+
+from finegrad import _native
+
+# A constant of the new code, which `_native` then takes the place of.
+_MARK = "\0finegrad"
+# Spares most functions the parsing of their file.
+_LIKELY = re.compile(r"\belse[\s\\(+-]*[\d.]")
+
+
+def _literal_type(node: ast.expr) -> type | None:
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, (ast.UAdd, ast.USub)):
+        node = node.operand
+    kind = type(node.value) if isinstance(node, ast.Constant) else None
+    return kind if kind in (int, float) else None
+
+
+class _Choices(ast.NodeTransformer):
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        self.generic_visit(node)
+        test, yes, no = node.test, node.body, node.orelse
+        while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            test, yes, no = test.operand, no, yes
+        # As a value, such a condition would have the truth of a part asked twice.
+        in_parts = isinstance(test, (ast.BoolOp, ast.IfExp)) or (
+            isinstance(test, ast.Compare) and len(test.ops) > 1
+        )
+        if in_parts or _literal_type(yes) is None or _literal_type(yes) is not _literal_type(no):
+            return node
+        choose = ast.Attribute(ast.Constant(_MARK), "choose", ast.Load())
+        call = ast.Call(choose, [test, yes, no], [])
+        for part in (call, choose, choose.value):
+            part.lineno = part.end_lineno = node.test.lineno
+            part.col_offset = part.end_col_offset = node.test.col_offset
+        return call
+
+
+def _family(code: CodeType) -> Iterator[CodeType]:
+    """`code` and all the code that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _family(constant)
+
+
+def _compiled(module: ast.Module, file: str) -> list[CodeType]:
+    return list(_family(compile(module, file, "exec", dont_inherit=True)))
+
+
+def _linked(code: CodeType) -> CodeType:
+    constants = [
+        _linked(c) if isinstance(c, CodeType) else _native if type(c) is str and c == _MARK else c
+        for c in code.co_consts
+    ]
+    return code.replace(co_consts=tuple(constants))
+
+
+def _lines(code: CodeType) -> list[int]:
+    return [line for part in _family(code) for _, _, line in part.co_lines() if line]
+
+
+def with_lazy_choices(code: CodeType) -> list[tuple[CodeType, CodeType]]:
+    """Each code object of the new function with its original, the function's own first.
+
+    Empty if it has no choice between two literals, or if its source does not compile to `code`.
+    """
+    source, lines = linecache.getlines(code.co_filename), _lines(code)
+    if not lines or not _LIKELY.search("".join(source[min(lines) - 1 : max(lines) + 1])):
+        return []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            module = ast.parse("".join(source))
+            # Imports bear on how calls are compiled. Other definitions only take time.
+            module.body = [
+                node
+                for node in module.body
+                if not isinstance(node, (ast.FunctionDef, ast.ClassDef))
+                or node.lineno <= max(lines) <= (node.end_lineno or 0)
+            ]
+            before = _compiled(module, code.co_filename)
+            after = _compiled(_Choices().visit(module), code.co_filename)
+        except (SyntaxError, ValueError):
+            return []
+    for old, new in zip(before, after, strict=False):
+        if old == code and _lines(old) == lines and new != old and len(before) == len(after):
+            return list(zip(_family(_linked(new)), _family(code), strict=True))
+    return []

@@ -1,0 +1,153 @@
+#include "finegrad/region/derivative.h"
+
+#include "finegrad/autograd/grad.h"
+#include "finegrad/ops/create.h"
+#include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/record.h"
+#include "finegrad/ops/views.h"
+#include "finegrad/region/lane_run.h"
+
+namespace finegrad::region {
+namespace {
+
+constexpr size_t kMostChoices = 8;
+
+bool is_computed(const Path& path, Id buffer) {
+  return buffer >= path.inputs.size() &&
+         (path.first_write[buffer] != kNoId ||
+          path.trace.buffers[buffer].origin != TraceBuffer::Origin::Constant);
+}
+
+// The forward pass has chosen the path. Checking again could choose another, by rounding.
+std::shared_ptr<const Routine> without_checks(const Path& path, std::vector<Id> outputs,
+                                              const Passes& passes) {
+  Trace trace = path.trace;
+  std::erase_if(trace.instructions, [](const Instruction& x) { return x.kind == Kind::Check; });
+  const auto straight =
+      std::make_shared<Path>(std::move(trace), path.inputs, std::move(outputs), 0);
+  return as_routine(std::make_shared<PathTree>(straight, passes), 0);
+}
+
+// A copy without history, in the whole of a new storage.
+Tensor copy_as(const Tensor& x, const Layout& layout) {
+  Tensor copy = allocate(layout, x.dtype());
+  run_copy(copy.view(), x.view());
+  return copy;
+}
+
+}  // namespace
+
+void Derivative::add(int64_t number, std::shared_ptr<const Path> path, PathTape tape) {
+  ways_.emplace(number, Way{std::move(path), std::move(tape), nullptr});
+}
+
+std::vector<Ref<Storage>> Derivative::saved_values(Way& way, std::span<const Tensor> inputs) const {
+  const Path& path = *way.path;
+  std::vector<Id> computed;
+  std::vector<OutputSpec> specs;
+  for (const Id id : way.tape.image.buffers()) {
+    if (!is_computed(path, id)) continue;
+    computed.push_back(id);
+    specs.push_back({{path.trace.buffers[id].size}, path.trace.buffers[id].dtype});
+  }
+  Tensors results;
+  if (!computed.empty()) {
+    if (!way.recompute) way.recompute = without_checks(path, computed, passes_);
+    results = run_routine(way.recompute, specs, inputs);
+  }
+  std::vector<Ref<Storage>> values;
+  const Tensor* next = results.data();
+  for (const Id id : way.tape.image.buffers()) {
+    const TraceBuffer& buffer = path.trace.buffers[id];
+    if (id < inputs.size()) {
+      values.emplace_back(&copy_as(inputs[id], path.inputs[id]).storage());
+    } else if (is_computed(path, id)) {
+      values.emplace_back(&next++->storage());
+    } else {
+      values.push_back(constant_storage(path.constant(id).data(), buffer.dtype, buffer.size));
+    }
+  }
+  return values;
+}
+
+Tensors Derivative::sweep(const FunctionContext& context, std::span<const Tensor> operands) {
+  const bool create_graph = modes.grad_enabled;
+  const size_t count = context.needs_grad.size();
+  Way& way = ways_.at(operands[count].item<int64_t>());
+  const PathTape& tape = way.tape;
+  std::vector<Ref<Node>> sources;
+  std::vector<Ref<Node>> asked;
+  for (const size_t input : tape.sources) {
+    const Edge& edge = context.edges[input];
+    sources.push_back(
+        relay_node(way.path->inputs[input], edge.node->dtype, create_graph ? edge : Edge{}));
+    if (context.needs_grad[input]) asked.push_back(sources.back());
+  }
+  Tensors given(context.grads.size());
+  for (size_t i = 0, next = count + 1; i < given.size(); ++i) {
+    if (context.grads[i].defined()) given[i] = operands[next++];
+  }
+  Tensors outputs;
+  Tensors seeds;
+  for (Ref<Node>& node : tape.image.rebuild(sources, saved_values(way, operands.first(count)))) {
+    // A sweep reads an output's node and shape, never its values.
+    const Placement& place = tape.results[outputs.size()];
+    seeds.push_back(given[tape.outputs[outputs.size()]]);
+    Ref<Storage> nothing = Storage::allocate(node->dtype, 0);
+    outputs.emplace_back(Root::make(std::move(nothing), std::move(node)), place.layout,
+                         place.offset);
+  }
+  Tensors found = leaf_gradients(outputs, asked, seeds, {.create_graph = create_graph});
+  Tensors gradients(count);
+  Tensor* next = found.data();
+  for (const size_t input : tape.sources) {
+    if (context.needs_grad[input]) gradients[input] = std::move(*next++);
+  }
+  return gradients;
+}
+
+Tensors Derivative::record(Sweeps& sweeps, const FunctionContext& context,
+                           std::span<const Tensor> operands) {
+  Tensors copies;
+  for (const Tensor& x : operands) copies.push_back(copy_as(x, Layout::contiguous(x.shape())));
+  PathRecorder recorder(copies);
+  Tensors gradients = sweep(context, copies);
+  Tensors outputs;
+  std::vector<bool> reached;
+  for (Tensor& gradient : gradients) {
+    reached.push_back(gradient.defined());
+    if (gradient.defined()) outputs.push_back(gradient = copy_as(gradient, gradient.layout()));
+  }
+  std::optional<RecordedPath> path = recorder.finish(outputs);
+  const size_t label = std::ranges::find(sweeps.reached, reached) - sweeps.reached.begin();
+  if (label == sweeps.reached.size()) sweeps.reached.push_back(reached);
+  sweeps.is_closed = !path || sweeps.paths.add(std::move(*path), label) != PathSet::Added::New;
+  return gradients;
+}
+
+Tensors Derivative::backward(const FunctionContext& context) {
+  Tensors operands(context.saved.begin(), context.saved.end());
+  std::vector<bool> choice = context.needs_grad;
+  for (const Tensor& seed : context.grads) {
+    choice.push_back(seed.defined());
+    if (seed.defined()) operands.push_back(seed);
+  }
+  if (modes.grad_enabled || (sweeps_.size() == kMostChoices && !sweeps_.contains(choice))) {
+    return sweep(context, operands);
+  }
+  auto entry = sweeps_.find(choice);
+  if (entry == sweeps_.end()) entry = sweeps_.emplace(choice, Sweeps{PathSet(passes_), {}}).first;
+  Sweeps& sweeps = entry->second;
+  std::optional<PathSet::Result> result = sweeps.paths.run(operands);
+  if (!result)
+    return sweeps.is_closed ? sweep(context, operands) : record(sweeps, context, operands);
+
+  const std::vector<bool>& reached = sweeps.reached[sweeps.paths.outcome(result->outcome).label];
+  Tensors gradients(reached.size());
+  for (size_t i = 0, next = 0; i < gradients.size(); ++i) {
+    if (reached[i]) gradients[i] = std::move(result->outputs[next++]);
+  }
+  return gradients;
+}
+
+}  // namespace finegrad::region

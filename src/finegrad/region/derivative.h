@@ -1,0 +1,48 @@
+// The backward of a region's calls.
+//
+// A call saves only its inputs and the number of its path. Its backward computes that path's values
+// again, rebuilds its tape and sweeps it. That is code which branches on a number, so it is
+// recorded as paths in its turn, and the calls that took one path are batched going back too.
+#pragma once
+
+#include <map>
+
+#include "finegrad/ops/function.h"
+#include "finegrad/region/path_set.h"
+
+namespace finegrad::region {
+
+class Derivative final : public Function {
+ public:
+  explicit Derivative(const Passes& passes) : passes_(passes) {}
+
+  // All of its paths have one outcome.
+  void add(int64_t number, std::shared_ptr<const Path> path, PathTape tape);
+
+  std::string_view name() const override { return "a region"; }
+  Tensors backward(const FunctionContext& context) override;
+
+ private:
+  struct Way {
+    std::shared_ptr<const Path> path;
+    PathTape tape;
+    std::shared_ptr<const Routine> recompute;  // from the inputs, what the tape saved
+  };
+  // For one choice of seeds and gradients. An outcome's label says which inputs get one.
+  struct Sweeps {
+    PathSet paths;
+    std::vector<std::vector<bool>> reached;
+    bool is_closed = false;  // to further paths
+  };
+
+  // The operands are the saved tensors, then the seeds that are defined.
+  Tensors sweep(const FunctionContext& context, std::span<const Tensor> operands);
+  Tensors record(Sweeps& sweeps, const FunctionContext& context, std::span<const Tensor> operands);
+  std::vector<Ref<Storage>> saved_values(Way& way, std::span<const Tensor> inputs) const;
+
+  Passes passes_;
+  std::map<int64_t, Way> ways_;
+  std::map<std::vector<bool>, Sweeps> sweeps_;
+};
+
+}  // namespace finegrad::region

@@ -1,0 +1,58 @@
+// Paths merged for as long as they do the same. A tree never changes, so that a plan can keep one.
+#pragma once
+
+#include "finegrad/region/segment.h"
+
+namespace finegrad::region {
+
+// A value that outlives its segment waits in its call's frame.
+struct FrameSlot {
+  static constexpr int64_t kInput = -1;
+
+  Id buffer;
+  int64_t start;  // in bytes; kInput for one of the region's inputs
+};
+
+struct TreeNode {
+  std::shared_ptr<const Segment> segment;
+  std::vector<FrameSlot> operands;
+  std::vector<FrameSlot> results;  // at a leaf there are none: its results are the outputs
+  // What the value that its parent compares must be, for a call to come here.
+  std::span<const std::byte> condition;
+  std::vector<TreeNode> children;
+
+  const Path& path() const { return *segment->stretch().path; }
+};
+
+class PathTree {
+ public:
+  PathTree(std::shared_ptr<const Path> only, const Passes& passes);
+
+  // Whether a path passes the same checks as one of these.
+  bool has(const Path& path) const;
+  // Whether a new path parts from the nearest of these at a check. It must, unless the code depends
+  // on something that neither its checks nor its host's guard cover.
+  bool fits(const Path& path) const;
+  // With a path that fits. Both trees share the plans that it leaves alone.
+  std::shared_ptr<const PathTree> with(std::shared_ptr<const Path> path) const;
+
+  const TreeNode& root() const { return root_; }
+  const std::vector<std::shared_ptr<const Path>>& paths() const { return paths_; }
+  int64_t frame_bytes() const { return frame_bytes_; }
+  // Of the mean path.
+  int64_t work() const;
+  bool needs_host() const;
+
+ private:
+  class Builder;
+
+  // The path that shares the most checks with `path`, and their number.
+  std::pair<const Path*, size_t> nearest(const Path& path) const;
+
+  std::vector<std::shared_ptr<const Path>> paths_;
+  Passes passes_;
+  TreeNode root_;
+  int64_t frame_bytes_ = 0;
+};
+
+}  // namespace finegrad::region

@@ -1,0 +1,51 @@
+// A stretch of a path, planned for blocks of calls.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "finegrad/plan/passes.h"
+#include "finegrad/plan/program.h"
+#include "finegrad/region/path.h"
+
+namespace finegrad::region {
+
+class Segment {
+ public:
+  // The instructions from `begin` up to `end`. Unless the path ends there, `end` is a check, and
+  // the value that it would compare is computed instead.
+  struct Stretch {
+    std::shared_ptr<const Path> path;
+    Id begin, end;
+    std::vector<Id> results;  // the buffers that it leaves behind
+
+    bool operator==(const Stretch& other) const = default;
+  };
+
+  Segment(Stretch stretch, const Passes& passes);
+
+  const Stretch& stretch() const { return stretch_; }
+  // The inputs and earlier results that it reads or updates.
+  const std::vector<Id>& operands() const { return operands_; }
+
+  // The lanes of the next block, when `remaining` calls are left. Spare lanes repeat a real call.
+  int64_t block_size(int64_t remaining) const;
+
+  // Its inputs are the operands, lane after lane, or once if that input of the path is `shared`. It
+  // keeps each lane's results and then its value to compare. Planned at first use, on any thread.
+  const plan::Program& program(int64_t lanes, const std::vector<bool>& shared) const;
+
+ private:
+  Stretch stretch_;
+  Passes passes_;
+  std::vector<Id> buffers_;  // all that it names
+  std::vector<Id> operands_;
+  int64_t largest_block_ = 1;
+
+  mutable std::mutex mutex_;
+  mutable std::map<std::vector<bool>, std::map<int64_t, std::shared_ptr<const plan::Program>>>
+      programs_;
+};
+
+}  // namespace finegrad::region
