@@ -39,6 +39,7 @@ FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 exchange_api = _Tensor.__dlpack_c_exchange_api__
 tensor = torch.tensor
+zeros = torch.zeros
 is_grad_enabled = torch.is_grad_enabled
 get_default_dtype = torch.get_default_dtype
 set_grad_enabled = _C._set_grad_enabled
@@ -120,6 +121,13 @@ PYTORCH_ONLY = [
     (_transforms, "_jvp_with_argnums"),
     (torch.utils.checkpoint, "_make_saved_tensor"),
 ]
+
+# These are Python over other ops, so their own code runs on native tensors.
+COMPOSITES = (
+    torch.nn.functional.gaussian_nll_loss,
+    torch.nn.functional.multi_head_attention_forward,
+)
+redispatch = torch.overrides.redispatch_function
 
 COMPILER_CHOICE = ("torch._dynamo.eval_frame", "_callback_from_stance")
 

@@ -27,23 +27,29 @@ nb::object construct_variable(PyTypeObject* type, const Arguments& arguments) {
       nb::handle(requires_grad ? requires_grad : Py_False));
 }
 
-bool is_list_of_values(const Arguments& arguments) {
-  return arguments.count == 1 && arguments.keywords == nullptr &&
-         (PyList_CheckExact(arguments.values[0]) || PyTuple_CheckExact(arguments.values[0]));
-}
-
-nb::object from_list(PyObject* data, nb::handle dtype) {
-  static const nb::handle make = nb::getattr(pytorch.module, "tensor").release();
+// What a legacy constructor makes of one list of values, or of sizes; null for its other forms.
+nb::object from_list_or_sizes(const Arguments& arguments, nb::handle dtype) {
+  static const nb::handle tensor = nb::getattr(pytorch.module, "tensor").release();
+  static const nb::handle zeros = nb::getattr(pytorch.module, "zeros").release();
   static const nb::handle names = nb::make_tuple("dtype").release();
-
-  PyObject* const values[] = {data, dtype.ptr()};
-  return route(make.ptr(), {values, 1, names.ptr()});
+  if (arguments.count == 0 || arguments.keywords != nullptr) return {};
+  const auto run = [&](nb::handle make, PyObject* first) {
+    PyObject* const values[] = {first, dtype.ptr()};
+    return route(make.ptr(), {values, 1, names.ptr()});
+  };
+  PyObject* first = arguments.values[0];
+  if (arguments.count == 1 && (PyList_CheckExact(first) || PyTuple_CheckExact(first))) {
+    return run(tensor, first);
+  }
+  const auto is_size = [](PyObject* value) { return PyLong_CheckExact(value); };
+  if (!std::ranges::all_of(all_of(arguments), is_size)) return {};
+  return run(zeros, positional_of(arguments).ptr());
 }
 
 nb::object construct_legacy(PyTypeObject* type, const Arguments& arguments) {
-  if (!is_list_of_values(arguments)) return construct_in_pytorch(type, arguments);
   const nb::object dtype = legacy_dtypes[nb::handle(reinterpret_cast<PyObject*>(type))];
-  return from_list(arguments.values[0], dtype);
+  nb::object made = from_list_or_sizes(arguments, dtype);
+  return made ? made : construct_in_pytorch(type, arguments);
 }
 
 template <nb::object (*kConstruct)(PyTypeObject*, const Arguments&)>
@@ -61,9 +67,10 @@ PyObject* construct(PyTypeObject* type, PyObject* args, PyObject* kwargs) {
 // `Tensor(...)`, and the same for a subclass.
 PyObject* call_tensor_type(PyObject* type, PyObject* args, PyObject* kwargs) {
   const auto run = [&](const Arguments& arguments) {
-    const bool is_list = pytorch.tensor_type.is(type) && is_list_of_values(arguments);
-    if (is_list && active != nullptr)
-      return from_list(arguments.values[0], nb::steal(to_python(modes.default_float)));
+    if (active != nullptr && pytorch.tensor_type.is(type)) {
+      nb::object made = from_list_or_sizes(arguments, nb::steal(to_python(modes.default_float)));
+      if (made) return made;
+    }
     if (has_native(arguments)) return construct_in_pytorch(as_type(type), arguments);
     return own(PyType_Type.tp_call(type, args, kwargs));
   };

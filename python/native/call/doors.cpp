@@ -30,7 +30,7 @@ struct Doors {
   IdentityMap<Builtin> builtins;
   PyMappingMethods subscripts{};
   nb::object mode, push_mode, pop_mode, get_item, set_item;
-  nb::object stand_ins;
+  nb::object stand_ins, composites, redispatch;
   nb::object base_apply, compiler;
   bool has_compiler = false;
   int depth = 0;
@@ -78,7 +78,14 @@ nb::object intercept_mode(nb::handle /*original*/, const Arguments& arguments) {
 // PyTorch's functions in Python call this as (function, relevant_args, *args, **kwargs).
 nb::object handle_function(nb::handle original, const Arguments& arguments) {
   if (active == nullptr || arguments.count < 2) return call_with(original, arguments);
-  return route(arguments.values[0], without_first(arguments, 2));
+  PyObject* function = arguments.values[0];
+  const Arguments own_arguments = without_first(arguments, 2);
+  const std::span<PyObject* const> composites = items_of(doors.composites.ptr());
+  if (std::ranges::find(composites, function) == composites.end()) {
+    return route(function, own_arguments);
+  }
+  return doors.redispatch(nb::handle(function), nb::tuple(), positional_of(own_arguments),
+                          keywords_of(own_arguments));
 }
 
 // PyTorch's functions and methods in C++.
@@ -323,6 +330,8 @@ void load_doors() {
   doors.get_item = pytorch.tensor_type.attr("__getitem__");
   doors.set_item = pytorch.tensor_type.attr("__setitem__");
   doors.stand_ins = find("STAND_INS");
+  doors.composites = find("COMPOSITES");
+  doors.redispatch = find("redispatch");
   doors.compiler = find("COMPILER_CHOICE");
   load_module_calls();
   load_pointer_swaps();

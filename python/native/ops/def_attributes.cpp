@@ -61,6 +61,15 @@ Tensor cast(const Tensor& x, std::optional<DType> dtype, bool /*non_blocking*/, 
                                                         : to(x, dtype.value_or(x.dtype()));
 }
 
+// For torch.FloatTensor and its kin.
+Tensor cast_as_legacy_type(const Tensor& x, PyObject* type) {
+  static const nb::handle dtypes =
+      nb::getattr(nb::module_::import_("finegrad._torch"), "LEGACY_DTYPES").release();
+  PyObject* found = PyType_Check(type) ? PyDict_GetItem(dtypes.ptr(), type) : nullptr;
+  DType dtype{};
+  return found != nullptr && parse(found, dtype) ? to(x, dtype) : Tensor();
+}
+
 Tensor itself(const Tensor& x) { return x; }
 
 void def_descriptions() {
@@ -127,6 +136,7 @@ void def_conversions() {
   def(".to", "self, dtype, " + options, cast, kSelf);
   def(".to .type_as", "self, other", [](In x, In model) { return to(x, model.dtype()); }, kSelf);
   def(".type", "self, dtype", [](In x, DType dtype) { return to(x, dtype); }, kSelf);
+  def(".type", "self, dtype", cast_as_legacy_type, kSelf);
   def(".cpu", "self", itself, kSelf);
   def(".contiguous", "self, *, ~memory_format=torch.contiguous_format", contiguous, kSelf);
   def("clone", "input, *, ~memory_format=torch.preserve_format", [](In x) { return clone(x); });

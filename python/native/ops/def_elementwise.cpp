@@ -1,6 +1,9 @@
 // The rows of the elementwise ops. Each row of the core's table is bound under its own name; the
 // functions below say where PyTorch has more names, or other rules, for one.
+#include <numbers>
+
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/gamma.h"
 #include "finegrad/ops/pointwise.h"
 #include "native/ops/arithmetic.h"
 #include "native/ops/signature.h"
@@ -169,6 +172,9 @@ void def_composed() {
   def("allclose", closeness, [](In x, In y, double relative, double absolute) {
     return static_cast<bool>(all(isclose(x, y, relative, absolute)));
   });
+  def("lgamma special.gammaln", "input", [](In x) { return lgamma(x); });
+  def("deg2rad", "input", [](In x) { return x * (std::numbers::pi / 180); });
+  def("rad2deg", "input", [](In x) { return x * (180 / std::numbers::pi); });
   def("torch.where", "condition, input, other", choose);
   def(".where", "self, condition, other",
       [](In x, In condition, Operand y) { return choose(condition, {&x}, y); });

@@ -95,6 +95,15 @@ Tensor as_tensor(PyObject* data, MaybeDType dtype) {
   return to(*source, dtype.value_or(source->dtype()));
 }
 
+Tensor legacy_empty(In model, std::initializer_list<Scalar> sizes) {
+  Dims shape;
+  for (const Scalar size : sizes) {
+    if (size.dtype() != DType::Int64) return {};
+    shape.push_back(size.as<int64_t>());
+  }
+  return zeros(shape, model.dtype());
+}
+
 }  // namespace
 
 void def_factories() {
@@ -126,6 +135,18 @@ void def_factories() {
   def(".new_tensor", "self, " + options, [](In model, PyObject* data, MaybeDType dtype) {
     return copy_of_data(data, dtype.value_or(model.dtype()));
   });
+  def(".new", "self, data", [](In model, PyObject* data) {
+    return PyList_CheckExact(data) ? tensor_from_data(data, model.dtype()) : Tensor();
+  });
+  // Sizes come one by one or as a torch.Size. Any other tuple would be data.
+  def(".new", "self, size", [](In model, PyObject* size) {
+    Dims shape;
+    const bool is_size = std::string_view(Py_TYPE(size)->tp_name) == "torch.Size";
+    return is_size && parse(size, shape) ? zeros(shape, model.dtype()) : Tensor();
+  });
+  def(".new", "self, rows", [](In model, Scalar rows) { return legacy_empty(model, {rows}); });
+  def(".new", "self, rows, columns",
+      [](In model, Scalar rows, Scalar columns) { return legacy_empty(model, {rows, columns}); });
   def("torch.as_tensor", "data, *, dtype=None, ~device=None", as_tensor, Trait::MayReturnSelf);
 }
 

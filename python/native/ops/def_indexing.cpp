@@ -74,6 +74,10 @@ void def_indexing() {
   def_write<index_fill>("index_fill", "input, dim, index, value");
   def_write<put>("index_put", "input, indices, values, accumulate=False");
   def(".fill_", "self, value", fill);
+  def(".fill_diagonal_", "self, fill_value, ~wrap=False", [](In x, Scalar value) {
+    expect_rank("fill_diagonal_", x, 2);
+    assign(diagonal(x), checked("fill_diagonal_", value, x.dtype()));
+  });
   def(".zero_", "self", [](In x) { assign(x, false); });
   def(".copy_", "self, other, non_blocking=False", [](In x, In y, bool) {
     expect(y.rank() <= x.rank(), "copy_", "values that broadcast to the target", y.shape());

@@ -47,11 +47,19 @@ void def_linalg() {
   def("outer ger", "input, vec2", outer);
   def_added<mm>("addmm", "mat1, mat2");
   def_added<mv>("addmv", "mat, vec");
+  def_added<outer>("addr", "vec1, vec2");
   def_added<bmm>("baddbmm", "batch1, batch2");
   def("torch.einsum", "equation, *operands", einsum);
   def("cross", "input, other, dim=None", legacy_cross);
   def("linalg.cross", "input, other, *, dim=-1", cross);
   def("trace", "input", trace);
+  def("inner", "input, other", inner);
+  def("kron", "input, other", kron);
+  def("matrix_power linalg.matrix_power", "input, n", matrix_power);
+  def("F.bilinear", "input1, input2, weight, bias=None",
+      [](In a, In b, In weight, const OptionalTensor& bias) {
+        return bilinear(a, b, weight, bias);
+      });
 
   def("linalg.solve", "A, B, *, ~left=True", solve);
   def("linalg.solve_triangular", "input, B, *, upper, ~left=True, ~unitriangular=False",
@@ -64,6 +72,14 @@ void def_linalg() {
   def("slogdet", "input", slogdet, Trait::NamedTuple);
   def("linalg.slogdet", "A", slogdet, Trait::NamedTuple);
   def("linalg.cholesky", "input, *, upper=False", cholesky_factor);
+  def(
+      "linalg.cholesky_ex", "input, *, upper=False, ~check_errors=False",
+      [](In a, bool upper) {
+        const Tensor factor = cholesky_factor(a, upper);
+        return std::pair(factor,
+                         zeros(std::span(a.shape().begin(), a.shape().end() - 2), DType::Int32));
+      },
+      Trait::NamedTuple);
 }
 
 }  // namespace finegrad::python

@@ -3,6 +3,8 @@
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/layers.h"
 #include "finegrad/ops/losses.h"
+#include "finegrad/ops/recurrent.h"
+#include "finegrad/ops/windows.h"
 #include "native/ops/table.h"
 
 namespace finegrad::python {
@@ -46,6 +48,54 @@ Tensor simple_cell(In x, In hidden, In w_ih, In w_hh, Maybe b_ih, Maybe b_hh) {
   return rnn_cell(x, hidden, {w_ih, w_hh, b_ih, b_hh}, kActivation);
 }
 
+using Tensors = std::span<const Tensor>;
+
+// The states are a list for an LSTM, and one tensor for the others.
+template <Cell kCell, class States>
+std::vector<Tensor> recurrent(In x, States states, Tensors weights, bool has_biases, int64_t depth,
+                              double dropped, bool training, bool bidirectional, bool batch_first) {
+  expect(dropped == 0 || !training, "rnn", "no dropout", dropped);
+  const RecurrentLayers layers{kCell, weights, has_biases, depth, bidirectional, batch_first};
+  if constexpr (kCell == Cell::Lstm) {
+    return run_layers(layers, x, states);
+  } else {
+    return run_layers(layers, x, {&states, 1});
+  }
+}
+
+template <Pooling kHow, int kDepth>
+Tensor adaptive(In x, PyObject* size) {
+  Axes sizes;
+  if (!parse(size, sizes) || sizes.empty()) return {};
+  return adaptive_pool(kHow, kDepth, x,
+                       is_list_or_tuple(size) ? Dims(sizes) : Dims::filled(kDepth, sizes[0]));
+}
+
+template <int kDepth>
+void def_windows() {
+  const std::string name = std::to_string(kDepth) + "d";
+  def("F.conv" + name, "input, weight, bias=None, stride=1, padding=0, dilation=1, ~groups=1",
+      [](In x, In weight, Maybe bias, const Axes& stride, const Axes& padding,
+         const Axes& dilation) {
+        return convolution(kDepth, x, weight, bias, {stride, padding, dilation});
+      });
+  const std::string window = "input, kernel_size, stride=None, padding=0, ";
+  def("F.max_pool" + name, window + "dilation=1, ~ceil_mode=False, ~return_indices=False",
+      [](In x, const Axes& size, const Axes& stride, const Axes& padding, const Axes& dilation) {
+        return pool(Pooling::Max, kDepth, x, size,
+                    {stride.empty() ? size : stride, padding, dilation});
+      });
+  def("F.avg_pool" + name,
+      window + "~ceil_mode=False, ~count_include_pad=True" +
+          (kDepth == 2 ? ", ~divisor_override=None" : ""),
+      [](In x, const Axes& size, const Axes& stride, const Axes& padding) {
+        return pool(Pooling::Mean, kDepth, x, size, {stride.empty() ? size : stride, padding});
+      });
+  def("F.adaptive_max_pool" + name, "input, output_size, ~return_indices=False",
+      adaptive<Pooling::Max, kDepth>);
+  def("F.adaptive_avg_pool" + name, "input, output_size", adaptive<Pooling::Mean, kDepth>);
+}
+
 void def_activations() {
   def("F.relu", "input, inplace=False", [](In x) { return relu(x); });
   def("F.relu6", "input, inplace=False", [](In x) { return hardtanh(x, 0, 6); });
@@ -86,10 +136,31 @@ void def_layers() {
       [](In x, const Dims& shape, Maybe scale, std::optional<double> eps) {
         return rms_norm(x, shape, scale, eps);
       });
+  def("F.group_norm", "input, num_groups, weight=None, bias=None, eps=1e-5",
+      [](In x, int64_t groups, Maybe scale, Maybe bias, double eps) {
+        return group_norm(x, groups, scale, bias, eps);
+      });
+  def("F.batch_norm",
+      "input, running_mean, running_var, weight=None, bias=None, ~training=False, momentum=0.1, "
+      "eps=1e-5",
+      [](In x, In means, In variances, Maybe scale, Maybe bias, double, double eps) {
+        return batch_norm(x, means, variances, scale, bias, eps);
+      });
+  def("F.scaled_dot_product_attention",
+      "query, key, value, ~attn_mask=None, ~dropout_p=0.0, ~is_causal=False, *, scale=None",
+      attention);
   def("F.normalize", "input, p=2.0, dim=1, eps=1e-12, ~out=None",
       [](In x, double p, const Axes& dims, double eps) { return normalize(x, p, dims, eps); });
   def("F.cosine_similarity", "x1, x2, dim=1, eps=1e-8", cosine_similarity);
+}
 
+void def_recurrent() {
+  const Text layers =
+      "input, hx, params, has_biases, num_layers, dropout, train, bidirectional, batch_first";
+  def("torch.rnn_tanh", layers, recurrent<Cell::Tanh, In>);
+  def("torch.rnn_relu", layers, recurrent<Cell::Relu, In>);
+  def("torch.gru", layers, recurrent<Cell::Gru, In>);
+  def("torch.lstm", layers, recurrent<Cell::Lstm, Tensors>);
   const Text cell = "input, hx, w_ih, w_hh, b_ih=None, b_hh=None";
   def("torch.rnn_tanh_cell", cell, simple_cell<Op::Tanh>);
   def("torch.rnn_relu_cell", cell, simple_cell<Op::Relu>);
@@ -136,6 +207,21 @@ void def_losses() {
       [](In x, In y, Maybe weight, Text how, Maybe positive) {
         return binary_cross_entropy_with_logits(x, y, weight, reduction_named(how), positive);
       });
+  def("F.margin_ranking_loss", "input1, input2, target, margin=0, " + reducing,
+      [](In a, In b, In signs, double margin, Text how) {
+        return margin_ranking_loss(a, b, signs, margin, reduction_named(how));
+      });
+  def("F.triplet_margin_loss",
+      "anchor, positive, negative, margin=1.0, p=2, eps=1e-6, ~swap=False, " + reducing,
+      [](In anchor, In near, In far, double margin, double p, double eps, Text how) {
+        return triplet_margin_loss(anchor, near, far, margin, p, eps, reduction_named(how));
+      });
+  def("F.poisson_nll_loss",
+      "input, target, log_input=True, ~full=False, ~size_average=None, eps=1e-8, ~reduce=None, "
+      "reduction='mean'",
+      [](In x, In y, bool log_input, double eps, Text how) {
+        return poisson_nll_loss(x, y, log_input, eps, reduction_named(how));
+      });
   def("F.kl_div", "input, target, " + reducing + ", log_target=False", divergence);
 }
 
@@ -144,6 +230,9 @@ void def_losses() {
 void def_nn() {
   def_activations();
   def_layers();
+  def_recurrent();
+  def_windows<1>();
+  def_windows<2>();
   def_losses();
 }
 

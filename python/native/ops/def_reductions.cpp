@@ -41,12 +41,25 @@ Tensor along(In x, int64_t dim, MaybeDType dtype) {
   return in_dtype(x, dtype, [&](In values) { return kScan(values, dim); });
 }
 
-// `_stacklevel` only places the warning about a missing `dim`, which is left to PyTorch.
-template <auto kScan>
-void def_functional(std::string_view name) {
-  def(name, "input, dim, _stacklevel=3, dtype=None",
-      [](In x, int64_t dim, int64_t, MaybeDType dtype) { return along<kScan>(x, dim, dtype); });
+// Without a `dim`, PyTorch warns and chooses one by the rank.
+template <auto kScan, const std::string_view& kName>
+Tensor functional(In x, std::optional<int64_t> dim, int64_t level, MaybeDType dtype) {
+  if (dim) return along<kScan>(x, *dim, dtype);
+  static const std::string warning =
+      "Implicit dimension choice for " + std::string(kName) +
+      " has been deprecated. Change the call to include dim=X as an argument.";
+  Tensor result = along<kScan>(x, x.rank() == 2 || x.rank() > 3 ? 1 : 0, dtype);
+  if (PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), level - 1) != 0) throw nb::python_error();
+  return result;
 }
+
+template <auto kScan, const std::string_view& kName>
+void def_functional() {
+  def("F." + std::string(kName), "input, dim=None, _stacklevel=3, dtype=None",
+      functional<kScan, kName>);
+}
+
+constexpr std::string_view kSoftmax = "softmax", kLogSoftmax = "log_softmax", kSoftmin = "softmin";
 
 Tensor softmin(In x, int64_t dim) { return softmax(-x, dim); }
 
@@ -62,6 +75,15 @@ void def_spread(std::string_view name) {
       [](In x, const Axes& dims, std::optional<double> correction, bool keepdim) {
         return kSpread(x, dims, correction.value_or(1), keepdim);
       });
+}
+
+template <auto kSpread>
+std::pair<Tensor, Tensor> with_mean(In x, const Axes& dims, bool unbiased, bool keepdim) {
+  return {kSpread(x, dims, unbiased ? 1 : 0, keepdim), mean(x, dims, keepdim)};
+}
+
+Tensor nansum(In x, const Axes& dims, bool keepdim) {
+  return sum(where(isnan(x), false, x), dims, keepdim);
 }
 
 template <auto kWhole, auto kAlong, Op kOp>
@@ -110,6 +132,11 @@ void def_primitive() {
 void def_statistics() {
   def_spread<variance>("var");
   def_spread<standard_deviation>("std");
+  const std::string_view spread = "input, dim=None, unbiased=True, keepdim=False";
+  def("torch.var_mean", spread, with_mean<variance>);
+  def("torch.std_mean", spread, with_mean<standard_deviation>);
+  def("nansum", "input, dim=None, keepdim=False", nansum);
+  def("torch.cdist", "x1, x2, p=2.0, ~compute_mode='use_mm_for_euclid_dist_if_necessary'", cdist);
   def("torch.norm", "input, p='fro', dim=None, keepdim=False, ~out=None, ~dtype=None", norm);
   def(".norm", "self, p='fro', dim=None, keepdim=False, ~dtype=None", norm);
   def("linalg.norm", "input, ord=None, dim=None, keepdim=False", linalg_norm);
@@ -131,9 +158,9 @@ void def_statistics() {
 void def_scans() {
   def("softmax special.softmax", "input, dim, dtype=None", along<softmax>);
   def("log_softmax special.log_softmax", "input, dim, dtype=None", along<log_softmax>);
-  def_functional<softmax>("F.softmax");
-  def_functional<log_softmax>("F.log_softmax");
-  def_functional<softmin>("F.softmin");
+  def_functional<softmax, kSoftmax>();
+  def_functional<log_softmax, kLogSoftmax>();
+  def_functional<softmin, kSoftmin>();
   def("cumsum", "input, dim, *, dtype=None", along<cumsum>, Trait::HasInPlace);
   def("cumprod", "input, dim, *, dtype=None", along<cumprod>);
   def(
@@ -142,6 +169,9 @@ void def_scans() {
       Trait::NamedTuple);
   def("argsort", "input, dim=-1, descending=False, *, stable=False",
       [](In x, int64_t dim, bool descending, bool) { return argsort(x, dim, descending); });
+  def("torch.searchsorted", "sorted_sequence, input, *, right=False", searchsorted);
+  def("torch.bucketize", "input, boundaries, *, right=False",
+      [](In x, In bounds, bool right) { return searchsorted(bounds, x, right); });
   def("cummax", "input, dim", cummax, Trait::NamedTuple);
   def("cummin", "input, dim", cummin, Trait::NamedTuple);
   def("topk", "input, k, dim=-1, largest=True, ~sorted=True", topk, Trait::NamedTuple);

@@ -1,6 +1,7 @@
 // The rows that view, join, split or rearrange tensors.
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/rearrange.h"
+#include "finegrad/ops/windows.h"
 #include "native/ops/table.h"
 
 namespace finegrad::python {
@@ -63,6 +64,10 @@ void def_views() {
   def("broadcast_to", "input, size", expand);
   def(".expand_as", "self, other", [](In x, In model) { return expand(x, model.shape()); });
   def("torch.broadcast_tensors", "*tensors", broadcast_tensors);
+  def("torch.meshgrid", "*tensors, indexing", [](Parts parts, std::string_view indexing) {
+    expect(indexing == "ij", "meshgrid", "'ij' indexing", indexing);
+    return meshgrid(parts);
+  });
   def("flatten", "input, start_dim=0, end_dim=-1", flatten, Trait::MayReturnSelf);
   def("ravel", "input", [](In x) { return reshape(contiguous(x), {x.numel()}); });
   def("torch.atleast_1d", "tensor", [](In x) { return with_rank(x, 1); }, Trait::MayReturnSelf);
@@ -113,7 +118,8 @@ void def_copies() {
     return cat_with_rank(parts, 1, !parts.empty() && parts[0].rank() > 1 ? 1 : 0);
   });
   def_variadic("flip", "dims", flip_dims);
-  def(".__reversed__", "self", [](In x) { return x.rank() > 0 ? flip(x, {0}) : Tensor(); });
+  def("fliplr", "input", [](In x) { return x.rank() > 1 ? flip(x, {1}) : Tensor(); });
+  def("flipud .__reversed__", "input", [](In x) { return x.rank() > 0 ? flip(x, {0}) : Tensor(); });
   def(".repeat", "self, *repeats", repeat);
   def_variadic("tile", "dims", tile);
   def("repeat_interleave", "input, repeats, dim=None", repeat_interleave);
@@ -123,6 +129,13 @@ void def_copies() {
       [](In x, const Dims& widths, std::optional<double> value) {
         return pad(x, widths, value.value_or(0));
       });
+  def("F.pad", "input, pad, mode, ~value=None",
+      [](In x, const Dims& widths, std::string_view mode) {
+        if (mode == "reflect") return extend(x, widths, Border::Reflect);
+        if (mode == "circular") return extend(x, widths, Border::Circular);
+        return mode == "replicate" ? extend(x, widths, Border::Replicate) : Tensor();
+      });
+  def("diff", "input, ~n=1, dim=-1", diff);
   def("diag", "input, diagonal=0", diag);
   def("diag_embed", "input, offset=0, ~dim1=-2, ~dim2=-1", diag_embed);
   def("tril", "input, diagonal=0", tril, Trait::HasInPlace);

@@ -27,6 +27,12 @@ void expect_rank(std::string_view op, const Tensor& x, int rank);
 void expect_same_dtype(std::string_view op, const Tensor& x, const Tensor& y);
 void expect_same_shape(std::string_view op, const Tensor& x, const Tensor& y);
 
+// Past this many elements, PyTorch's own kernel beats some ops that are composed of several passes.
+inline constexpr int64_t kMostComposed = int64_t{1} << 16;
+inline void expect_small(std::string_view op, int64_t elements) {
+  expect(elements <= kMostComposed, op, "a small problem", elements, " elements");
+}
+
 // `value` as an element of `dtype`. Throws if it is out of that type's range.
 Scalar checked(std::string_view op, Scalar value, DType dtype);
 

@@ -5,6 +5,7 @@
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/pool_vector.h"
 
 namespace finegrad {
 namespace {
@@ -88,7 +89,8 @@ std::vector<Tensor> run_routine(const std::shared_ptr<const Routine>& routine,
                                 std::span<const OutputSpec> outputs,
                                 std::span<const Tensor> inputs) {
   std::vector<Tensor> results;
-  std::vector<Array> arrays;
+  results.reserve(outputs.size());
+  PoolVector<Array> arrays;
   arrays.reserve(outputs.size() + inputs.size());
   for (const OutputSpec& spec : outputs) {
     results.push_back(allocate(Layout::contiguous(spec.shape), spec.dtype));

@@ -1,6 +1,6 @@
-// Composite ops as one node, with one kernel each way. A trace must see the parts, which the
-// planner batches and fuses itself, so each of these gives an undefined tensor while tracing. It
-// does the same for operands that its kernel does not take. The caller then composes the op.
+// Composite ops as one node, with one kernel each way. Each gives an undefined tensor for operands
+// that its kernel does not take, and the caller then composes the op. That includes all but large
+// operands while tracing, since the planner batches and fuses the parts of small ops itself.
 #pragma once
 
 #include "finegrad/kernels/lines.h"

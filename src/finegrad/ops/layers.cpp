@@ -1,5 +1,6 @@
 #include "finegrad/ops/layers.h"
 
+#include <cmath>
 #include <limits>
 
 #include "finegrad/ops/compose.h"
@@ -33,6 +34,26 @@ Tensor normalized(std::string_view op, const Tensor& x, const Dims& shape, bool 
   result = result * rsqrt(mean(square(result), dims, true) + eps);
   if (scale.defined()) result = result * scale;
   return bias.defined() ? result + bias : result;
+}
+
+void expect_channels(std::string_view op, const Tensor& x) {
+  expect_floating(op, x);
+  expect(x.rank() >= 2 && x.numel() > 0, op, "a batch of channels", "shape ", x.shape());
+  expect_small(op, x.numel());
+}
+
+// `x` combined with a value for each channel, if there are any.
+Tensor by_channel(std::string_view op, Op combine, const Tensor& x, Tensor values) {
+  if (!values.defined()) return x;
+  expect_same_dtype(op, x, values);
+  expect(values.shape() == Dims{x.size(1)}, op, "a value for each channel", values.shape());
+  while (values.rank() < x.rank() - 1) values = unsqueeze(values, -1);
+  return apply(combine, x, values);
+}
+
+Tensor channel_affine(std::string_view op, const Tensor& x, const Tensor& scale,
+                      const Tensor& bias) {
+  return by_channel(op, Op::Add, by_channel(op, Op::Mul, x, scale), bias);
 }
 
 // PyTorch floors the norm's value, and leaves its gradient as it was.
@@ -93,6 +114,44 @@ Tensor rms_norm(const Tensor& x, const Dims& shape, const Tensor& scale,
   const double rounding = x.dtype() == DType::Float32 ? std::numeric_limits<float>::epsilon()
                                                       : std::numeric_limits<double>::epsilon();
   return normalized("rms_norm", x, shape, false, scale, {}, eps.value_or(rounding));
+}
+
+Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& scale, const Tensor& bias,
+                  double eps) {
+  constexpr std::string_view kOp = "group_norm";
+  expect_channels(kOp, x);
+  expect(groups > 0 && x.size(1) % groups == 0 && x.numel() > groups * x.size(0), kOp,
+         "equal groups of several elements", groups, " for ", x.shape());
+  const Tensor rows = reshape(x, {x.size(0), groups, -1});
+  const Tensor unit = layer_norm(rows, {rows.size(2)}, {}, {}, eps);
+  return channel_affine(kOp, reshape(unit, x.shape()), scale, bias);
+}
+
+Tensor batch_norm(const Tensor& x, const Tensor& means, const Tensor& variances,
+                  const Tensor& scale, const Tensor& bias, double eps) {
+  constexpr std::string_view kOp = "batch_norm";
+  expect_channels(kOp, x);
+  expect(eps > 0 && !means.requires_grad() && !variances.requires_grad(), kOp,
+         "a positive eps, and statistics without gradients", "others");
+  expect_same_dtype(kOp, x, variances);
+  const Tensor centred = by_channel(kOp, Op::Sub, x, means);
+  return channel_affine(kOp, by_channel(kOp, Op::Mul, centred, rsqrt(variances + eps)), scale,
+                        bias);
+}
+
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                 std::optional<double> scale) {
+  constexpr std::string_view kOp = "attention";
+  for (const Tensor* x : {&query, &key, &value}) {
+    expect(x->rank() >= 2 && x->numel() > 0, kOp, "rows with elements", "shape ", x->shape());
+  }
+  expect_floating(kOp, query);
+  expect_small(kOp, query.numel() / query.size(-1) * key.size(-2));
+  const double factor = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1))));
+  const Tensor scores = matmul(query, transpose(key, -1, -2)) * factor;
+  // PyTorch gives no weight to a row whose scores are all minus infinity.
+  const Tensor is_blank = all(scores == -std::numeric_limits<double>::infinity(), {-1}, true);
+  return matmul(where(is_blank, 0, softmax(where(is_blank, 0, scores), -1)), value);
 }
 
 Tensor normalize(const Tensor& x, double order, const Dims& dims, double eps) {

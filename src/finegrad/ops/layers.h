@@ -17,8 +17,17 @@ Tensor layer_norm(const Tensor& x, const Dims& shape, const Tensor& scale = {},
                   const Tensor& bias = {}, double eps = 1e-5);
 Tensor rms_norm(const Tensor& x, const Dims& shape, const Tensor& scale = {},
                 std::optional<double> eps = {});
+// Over the channels of dimension 1: by groups of them, or by statistics that are given.
+Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& scale = {},
+                  const Tensor& bias = {}, double eps = 1e-5);
+Tensor batch_norm(const Tensor& x, const Tensor& means, const Tensor& variances,
+                  const Tensor& scale = {}, const Tensor& bias = {}, double eps = 1e-5);
 Tensor normalize(const Tensor& x, double order = 2, const Dims& dims = {1}, double eps = 1e-12);
 Tensor cosine_similarity(const Tensor& a, const Tensor& b, int64_t dim = 1, double eps = 1e-8);
+
+// Scaled dot-product attention without a mask.
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                 std::optional<double> scale = {});
 
 // A recurrent cell's parameters, with its gates stacked in PyTorch's order.
 struct CellWeights {

@@ -3,9 +3,9 @@
 
 #include <limits>
 
+#include "finegrad/ops/backward.h"
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/factor.h"
-#include "finegrad/ops/function.h"
 #include "finegrad/ops/rearrange.h"
 
 namespace finegrad {
@@ -24,61 +24,83 @@ Tensor transposed(const Tensor& a) { return transpose(a, -2, -1); }
 Dims batch_shape(const Tensor& a) { return std::span(a.shape().begin(), a.shape().end() - 2); }
 
 // Every output of these routines has one shape.
-Tensors factor(Factoring kind, const Dims& shape, size_t outputs, const Tensors& inputs) {
-  const OutputSpec spec{shape, inputs[0].dtype()};
-  return run_routine(factoring_routine(kind), std::vector(outputs, spec), inputs);
+std::vector<Tensor> factor(Factoring kind, const Dims& shape,
+                           std::initializer_list<Tensor> inputs) {
+  const OutputSpec spec{shape, inputs.begin()->dtype()};
+  const OutputSpec specs[] = {spec, spec};
+  return run_routine(factoring_routine(kind), {specs, kind == Factoring::SignAndLog ? 2U : 1U},
+                     inputs);
 }
 
-Tensors solve_gradients(const FunctionContext& context);
+// What each rule below finds in its node.
+enum Slot : uint8_t { kMatrix, kResult, kRightSide = kResult };
+
+// Gives `result` its history, and returns it.
+Tensor with_rule(Tensor result, const Rule& rule, const Tensor& a, const Tensor& b = {}) {
+  if (!records(a, b.defined() ? b : a)) return result;
+  Node& node = attach(result, rule, b.defined() ? 2 : 1, 2);
+  node.edges()[kMatrix] = a.edge();
+  if (b.defined()) node.edges()[kRightSide] = b.edge();
+  save(node.saved()[kMatrix], a);
+  save(node.saved()[kResult], result);
+  return result;
+}
+
+void solve_backward(Backward& b);
+constexpr Rule kSolve{"solve", solve_backward};
 
 // For operands with equal batch shapes.
-template <Factoring kKind>
-Tensor solve_matrices(const Tensor& a, const Tensor& b) {
-  static const auto function = custom_function(
-      "solve",
-      [](const Tensors& inputs, Tensors& saved) {
-        Tensors x = factor(kKind, inputs[1].shape(), 1, inputs);
-        saved = {inputs[0], x[0]};
-        return x;
-      },
-      solve_gradients);
-  return function({a, b})[0];
+Tensor solve_matrices(Factoring kind, const Tensor& a, const Tensor& b) {
+  return with_rule(factor(kind, b.shape(), {a, b})[0], kSolve, a, b);
 }
 
 // A backward pass must not refuse a matrix that the forward pass accepted.
 Tensor solve_transposed(const Tensor& a, const Tensor& b) {
-  return solve_matrices<Factoring::SolveAgain>(transposed(a), b);
+  return solve_matrices(Factoring::SolveAgain, transposed(a), b);
 }
 
-Tensors solve_gradients(const FunctionContext& context) {
-  const Tensor to_b = solve_transposed(context.saved[0], context.grads[0]);
-  if (!context.needs_grad[0]) return {Tensor(), to_b};
-  return {-matmul(to_b, transposed(context.saved[1])), to_b};
+void solve_backward(Backward& b) {
+  const Tensor to_b = solve_transposed(b.saved_operand(kMatrix, kMatrix), b.grad());
+  if (b.wants(kRightSide)) b.add(kRightSide, to_b);
+  if (b.wants(kMatrix)) b.add(kMatrix, -matmul(to_b, transposed(b.saved_result(kResult))));
 }
+
+void inverse_backward(Backward& b) {
+  const Tensor turned = transposed(b.saved_result(kResult));
+  b.add(kMatrix, -matmul(turned, matmul(b.grad(), turned)));
+}
+constexpr Rule kInverse{"inverse", inverse_backward};
 
 Tensor identity_like(const Tensor& a) {
   return expand(eye(a.size(-1), a.size(-1), a.dtype()), a.shape());
 }
 
-// The gradient of log|det a|, given that of the result.
-Tensors log_determinant_gradient(const Tensor& a, const Tensor& grad) {
-  if (!grad.defined()) return {Tensor()};
-  return {unsqueeze(unsqueeze(grad, -1), -1) * solve_transposed(a, identity_like(a))};
+// Adds the gradient of log|det a|, given that of the result.
+void add_log_determinant(const Backward& b, const Tensor& grad) {
+  const Tensor a = b.saved_operand(kMatrix, kMatrix);
+  const Tensor each = grad.rank() == 0 ? grad : unsqueeze(unsqueeze(grad, -1), -1);
+  b.add(kMatrix, each * solve_transposed(a, identity_like(a)));
 }
 
-Tensors cholesky_gradient(const FunctionContext& context) {
-  const Tensor& lower = context.saved[0];
-  const Tensor half = 0.5 * tril(matmul(transposed(lower), context.grads[0]));
+constexpr Rule kSign{"slogdet", [](Backward& /*b*/) {}};
+constexpr Rule kLogDeterminant{"logdet", [](Backward& b) { add_log_determinant(b, b.grad()); }};
+constexpr Rule kDeterminant{
+    "det", [](Backward& b) { add_log_determinant(b, b.grad() * b.saved_result(kResult)); }};
+
+void cholesky_backward(Backward& b) {
+  const Tensor lower = b.saved_result(kResult);
+  const Tensor half = 0.5 * tril(matmul(transposed(lower), b.grad()));
   const Tensor symmetric = half + transposed(tril(half, -1));
-  return {solve_transposed(lower, transposed(solve_transposed(lower, symmetric)))};
+  b.add(kMatrix, solve_transposed(lower, transposed(solve_transposed(lower, symmetric))));
 }
+constexpr Rule kCholesky{"cholesky", cholesky_backward};
 
 }  // namespace
 
 Tensor solve(const Tensor& a, const Tensor& b) {
   expect_small_square("solve", a);
   expect_same_dtype("solve", a, b);
-  const bool vectors = b.rank() == 1 || b.shape() == select(a, -1, 0).shape();
+  const bool vectors = b.rank() == 1 || b.shape() == a.layout().without(a.rank() - 1)->sizes;
   const Tensor columns = vectors ? unsqueeze(b, -1) : b;
   expect(columns.rank() >= 2 && columns.size(-2) == a.size(-1) && b.numel() > 0, "solve",
          "a right side with as many rows as the matrix", a.shape(), " and ", b.shape());
@@ -87,45 +109,26 @@ Tensor solve(const Tensor& a, const Tensor& b) {
     Dims shape = batch;
     shape.push_back(matrices.size(-2));
     shape.push_back(matrices.size(-1));
-    return expand(matrices, shape);
+    return shape == matrices.shape() ? matrices : expand(matrices, shape);
   };
-  const Tensor x = solve_matrices<Factoring::Solve>(stacked(a), stacked(columns));
+  const Tensor x = solve_matrices(Factoring::Solve, stacked(a), stacked(columns));
   return vectors ? squeeze(x, -1) : x;
 }
 
 Tensor inverse(const Tensor& a) {
   expect_small_square("inverse", a);
-  return solve_matrices<Factoring::Solve>(a, identity_like(a));
+  return with_rule(factor(Factoring::Solve, a.shape(), {a, identity_like(a)})[0], kInverse, a);
 }
 
 Tensor det(const Tensor& a) {
-  static const auto function = custom_function(
-      "det",
-      [](const Tensors& inputs, Tensors& saved) {
-        Tensors value = factor(Factoring::Determinant, batch_shape(inputs[0]), 1, inputs);
-        saved = {inputs[0], value[0]};
-        return value;
-      },
-      [](const FunctionContext& context) {
-        return log_determinant_gradient(context.saved[0], context.grads[0] * context.saved[1]);
-      });
   expect_small_square("det", a);
-  return function({a})[0];
+  return with_rule(factor(Factoring::Determinant, batch_shape(a), {a})[0], kDeterminant, a);
 }
 
 std::pair<Tensor, Tensor> slogdet(const Tensor& a) {
-  static const auto function = custom_function(
-      "slogdet",
-      [](const Tensors& inputs, Tensors& saved) {
-        saved = inputs;
-        return factor(Factoring::SignAndLog, batch_shape(inputs[0]), 2, inputs);
-      },
-      [](const FunctionContext& context) {
-        return log_determinant_gradient(context.saved[0], context.grads[1]);
-      });
   expect_small_square("slogdet", a);
-  const Tensors results = function({a});
-  return {results[0], results[1]};
+  const std::vector<Tensor> results = factor(Factoring::SignAndLog, batch_shape(a), {a});
+  return {with_rule(results[0], kSign, a), with_rule(results[1], kLogDeterminant, a)};
 }
 
 Tensor logdet(const Tensor& a) {
@@ -134,15 +137,8 @@ Tensor logdet(const Tensor& a) {
 }
 
 Tensor cholesky(const Tensor& a) {
-  static const auto function = custom_function(
-      "cholesky",
-      [](const Tensors& inputs, Tensors& saved) {
-        saved = factor(Factoring::Cholesky, inputs[0].shape(), 1, inputs);
-        return saved;
-      },
-      cholesky_gradient);
   expect_small_square("cholesky", a);
-  return function({a})[0];
+  return with_rule(factor(Factoring::Cholesky, a.shape(), {a})[0], kCholesky, a);
 }
 
 }  // namespace finegrad

@@ -178,6 +178,29 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   return reduced(weighted(kOp, (1 - target) * logits - gains, weight), reduction);
 }
 
+Tensor margin_ranking_loss(const Tensor& a, const Tensor& b, const Tensor& signs, double margin,
+                           Reduction reduction) {
+  const Tensor lead = difference("margin_ranking_loss", a, b);
+  expect_rank("margin_ranking_loss", signs, a.rank());
+  return reduced(clamp_min(-signs * lead + margin, 0), reduction);
+}
+
+Tensor triplet_margin_loss(const Tensor& anchor, const Tensor& positive, const Tensor& negative,
+                           double margin, double order, double eps, Reduction reduction) {
+  constexpr std::string_view kOp = "triplet_margin_loss";
+  expect(margin > 0 && anchor.rank() > 0, kOp, "vectors and a positive margin", margin);
+  const auto distance = [&](const Tensor& other) {
+    return vector_norm(difference(kOp, anchor, other) + eps, order, {-1});
+  };
+  return reduced(clamp_min(margin + distance(positive) - distance(negative), 0), reduction);
+}
+
+Tensor poisson_nll_loss(const Tensor& x, const Tensor& target, bool log_input, double eps,
+                        Reduction reduction) {
+  expect_floating("poisson_nll_loss", x);
+  return reduced(log_input ? exp(x) - target * x : x - target * log(x + eps), reduction);
+}
+
 Tensor kl_div(const Tensor& log_probabilities, const Tensor& target, Reduction reduction,
               bool log_target) {
   expect_matching("kl_div", log_probabilities, target);

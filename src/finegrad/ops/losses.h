@@ -37,4 +37,13 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
 Tensor kl_div(const Tensor& log_probabilities, const Tensor& target, Reduction reduction,
               bool log_target = false);
 
+Tensor margin_ranking_loss(const Tensor& a, const Tensor& b, const Tensor& signs, double margin = 0,
+                           Reduction reduction = Reduction::Mean);
+Tensor triplet_margin_loss(const Tensor& anchor, const Tensor& positive, const Tensor& negative,
+                           double margin = 1, double order = 2, double eps = 1e-6,
+                           Reduction reduction = Reduction::Mean);
+// Without the term that depends only on the target.
+Tensor poisson_nll_loss(const Tensor& x, const Tensor& target, bool log_input = true,
+                        double eps = 1e-8, Reduction reduction = Reduction::Mean);
+
 }  // namespace finegrad

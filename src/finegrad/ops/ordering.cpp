@@ -98,6 +98,18 @@ std::pair<Tensor, Tensor> topk(const Tensor& x, int64_t k, int64_t dim, bool lar
   return with_values(x, dim, positions_in<Picker::kTop>(x, k, dim, largest));
 }
 
+Tensor searchsorted(const Tensor& bounds, const Tensor& values, bool right) {
+  expect_rank("searchsorted", bounds, 1);
+  expect_same_dtype("searchsorted", bounds, values);
+  expect_small("searchsorted", bounds.numel() * values.numel());
+  const Tensor column = unsqueeze(values, -1);
+  const Tensor before = logical_not(right ? bounds > column : bounds >= column);
+  // Counting agrees with PyTorch's bisection only where the bounds are in order.
+  const Tensor rises = slice(before, -1, 1, bounds.numel()) > slice(before, -1, 0, -1);
+  expect(!any(rises), "searchsorted", "sorted bounds", "others");
+  return sum(before, {-1});
+}
+
 std::pair<Tensor, Tensor> cummax(const Tensor& x, int64_t dim) {
   return with_values(x, dim,
                      positions_in<Picker::kRunning>(x, extent("cummax", x, dim), dim, true));

@@ -18,4 +18,8 @@ std::pair<Tensor, Tensor> topk(const Tensor& x, int64_t k, int64_t dim = -1, boo
 std::pair<Tensor, Tensor> cummax(const Tensor& x, int64_t dim);
 std::pair<Tensor, Tensor> cummin(const Tensor& x, int64_t dim);
 
+// For each of `values`, how many of the sorted vector `bounds` come before it; with `right`, equal
+// ones do too.
+Tensor searchsorted(const Tensor& bounds, const Tensor& values, bool right = false);
+
 }  // namespace finegrad

@@ -2,6 +2,7 @@
 
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/pointwise.h"
+#include "finegrad/ops/rearrange.h"
 
 namespace finegrad {
 namespace {
@@ -50,6 +51,49 @@ Tensor trace(const Tensor& matrix) {
   expect_rank("trace", matrix, 2);
   expect(matrix.dtype() != DType::Bool, "trace", "numbers", "bool");
   return sum(diagonal(matrix));
+}
+
+Tensor inner(const Tensor& a, const Tensor& b) {
+  expect(b.rank() == 1 || b.rank() == 2, "inner", "a vector or a matrix", "shape ", b.shape());
+  return linear(a, b);
+}
+
+Tensor kron(const Tensor& a, const Tensor& b) {
+  expect(a.rank() == b.rank() && a.rank() > 0, "kron", "equal ranks", a.shape(), " and ",
+         b.shape());
+  Tensor coarse = a;
+  Tensor fine = b;
+  Dims shape = a.shape();
+  for (int dim = a.rank() - 1; dim >= 0; --dim) {
+    coarse = unsqueeze(coarse, dim + 1);
+    fine = unsqueeze(fine, dim);
+    shape[dim] *= b.shape()[dim];
+  }
+  return reshape(coarse * fine, shape);
+}
+
+Tensor matrix_power(const Tensor& matrix, int64_t power) {
+  expect(matrix.rank() >= 2 && matrix.size(-1) == matrix.size(-2) && power >= 1, "matrix_power",
+         "square matrices and a positive power", matrix.shape(), " and ", power);
+  if (power == 1) return contiguous_copy(matrix);
+  const Tensor half = power < 4 ? matrix : matrix_power(matrix, power / 2);
+  return power % 2 == 0 ? matmul(half, half) : matmul(matmul(half, half), matrix);
+}
+
+Tensor bilinear(const Tensor& a, const Tensor& b, const Tensor& weight, const Tensor& bias) {
+  constexpr std::string_view kOp = "bilinear";
+  expect_rank(kOp, weight, 3);
+  expect_same_dtype(kOp, a, b);
+  expect_same_dtype(kOp, a, bias);
+  expect(a.rank() == b.rank() && a.rank() > 0 && a.shape().back() == weight.size(1) &&
+             std::equal(a.shape().begin(), a.shape().end() - 1, b.shape().begin()) &&
+             (!bias.defined() || bias.shape() == Dims{weight.size(0)}),
+         kOp, "inputs of one batch shape that fit the weight and the bias", a.shape(), " and ",
+         b.shape());
+  const Tensor rows =
+      unflatten(linear(b, flatten(weight, 0, 1)), -1, {weight.size(0), weight.size(1)});
+  const Tensor result = a.rank() == 1 ? matmul(rows, a) : sum(rows * unsqueeze(a, -2), {-1});
+  return bias.defined() ? result + bias : result;
 }
 
 Tensor add_product(const Tensor& x, const Tensor& product, Scalar beta, Scalar alpha) {

@@ -16,6 +16,12 @@ Tensor bmm(const Tensor& a, const Tensor& b);
 Tensor outer(const Tensor& a, const Tensor& b);
 Tensor cross(const Tensor& a, const Tensor& b, int64_t dim = -1);
 Tensor trace(const Tensor& matrix);
+Tensor inner(const Tensor& a, const Tensor& b);
+Tensor kron(const Tensor& a, const Tensor& b);
+// `power` is at least 1.
+Tensor matrix_power(const Tensor& matrix, int64_t power);
+// `bias` may be undefined.
+Tensor bilinear(const Tensor& a, const Tensor& b, const Tensor& weight, const Tensor& bias = {});
 
 // beta * x + alpha * product, as addmm and its kin end. `beta` may not be zero.
 Tensor add_product(const Tensor& x, const Tensor& product, Scalar beta, Scalar alpha);

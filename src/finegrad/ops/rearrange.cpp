@@ -105,6 +105,27 @@ std::vector<Tensor> broadcast_tensors(std::span<const Tensor> tensors) {
   return results;
 }
 
+std::vector<Tensor> meshgrid(std::span<const Tensor> vectors) {
+  expect(!vectors.empty(), "meshgrid", "vectors", "none");
+  Dims shape;
+  for (const Tensor& x : vectors) {
+    expect_rank("meshgrid", x, 1);
+    expect_same_dtype("meshgrid", vectors[0], x);
+    shape.push_back(x.numel());
+  }
+  std::vector<Tensor> grids;
+  for (const Tensor& x : vectors) {
+    Dims strides = Dims::filled(shape.size(), 0);
+    strides[std::ssize(grids)] = x.strides()[0];
+    grids.push_back(restride(x, shape, strides));
+  }
+  return grids;
+}
+
+Tensor diff(const Tensor& x, int64_t dim) {
+  return slice(x, dim, 1, extent("diff", x, dim)) - slice(x, dim, 0, -1);
+}
+
 Tensor repeat(const Tensor& x, const Dims& counts) {
   expect(counts.size() >= x.rank(), "repeat", "a count for each dimension", counts);
   Tensor result = x;

@@ -17,9 +17,13 @@ Tensor squeeze_dims(const Tensor& x, const Dims& dims);
 Tensor unfold(const Tensor& x, int64_t dim, int64_t size, int64_t step);
 std::vector<Tensor> chunk(const Tensor& x, int64_t count, int64_t dim = 0);
 std::vector<Tensor> broadcast_tensors(std::span<const Tensor> tensors);
+// Each of the vectors, stretched along the dimensions of the others.
+std::vector<Tensor> meshgrid(std::span<const Tensor> vectors);
 
 Tensor repeat(const Tensor& x, const Dims& counts);
 Tensor repeat_interleave(const Tensor& x, int64_t count, std::optional<int64_t> dim = {});
+// The differences of neighbours.
+Tensor diff(const Tensor& x, int64_t dim = -1);
 // Without dimensions, rolls the flattened tensor.
 Tensor roll(const Tensor& x, const Dims& shifts, const Dims& dims = {});
 // `widths` has a pair for each dimension, starting from the last. Negative ones crop.

@@ -52,6 +52,15 @@ Tensor vector_norm(const Tensor& x, double order, const Dims& dims, bool keepdim
   return where(vanishes, 0, pow(where(vanishes, 1, total), 1 / order));
 }
 
+Tensor cdist(const Tensor& a, const Tensor& b, double order) {
+  expect_same_dtype("cdist", a, b);
+  expect(a.rank() >= 2 && b.rank() >= 2 && a.size(-1) == b.size(-1) && a.numel() * b.numel() > 0,
+         "cdist", "rows of one length", a.shape(), " and ", b.shape());
+  expect(order == 1 || order == 2, "cdist", "an order of 1 or 2", order);
+  expect_small("cdist", a.numel() / a.size(-1) * b.numel());
+  return vector_norm(unsqueeze(a, -2) - unsqueeze(b, -3), order, {-1});
+}
+
 Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
   if (Tensor fused = fused_lines(LineOp::LogSumExp, x, dims, keepdim); fused.defined())
     return fused;

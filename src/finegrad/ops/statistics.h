@@ -16,6 +16,9 @@ Tensor standard_deviation(const Tensor& x, const Dims& dims = {}, double correct
 // `order` is at least 1, or is minus infinity. The gradient at zero is zero.
 Tensor vector_norm(const Tensor& x, double order = 2, const Dims& dims = {}, bool keepdim = false);
 
+// Between each row of `a` and each row of `b`.
+Tensor cdist(const Tensor& a, const Tensor& b, double order = 2);
+
 Tensor logsumexp(const Tensor& x, const Dims& dims = {}, bool keepdim = false);
 Tensor softmax(const Tensor& x, int64_t dim);
 Tensor log_softmax(const Tensor& x, int64_t dim);

@@ -12,7 +12,7 @@ import finegrad
 
 from .scenario import ROUNDS, attempt, eager, grads, leaf, like_pytorch, same_gradients
 
-test_one_output = same_gradients(lambda x, w: F.conv1d(x * 2, w).sin(), (2, 6), (3, 2, 3))
+test_one_output = same_gradients(lambda x, w: F.conv_transpose1d(x * 2, w).sin(), (2, 6), (2, 3, 3))
 test_several_outputs = same_gradients(lambda x: x.kthvalue(2).values * x.cummax(0)[1])
 test_a_repeated_operand = same_gradients(lambda x: torch.block_diag(x, x, x * 2), (2, 2))
 test_random_draws = same_gradients(

@@ -11,6 +11,7 @@ IN_PLACE = [*SAME_SHAPE, "x, 1.5"]
 LOGICAL = ["mask, other_mask", "n, k"]
 REDUCE = ["cube", "cube, 1", "cube, (0, -1), True", "wide, dim=-1, keepdim=True", "strided, 0", "s"]
 ALONG = ["cube, 1", "wide, -1", "strided, 0", "s, 0"]
+BORDERS = ["reflect", "replicate", "circular"]
 REDUCTIONS = ["", ", reduction='sum'", ", reduction='none'"]
 
 
@@ -26,6 +27,8 @@ ELEMENTWISE = {
     "nan_to_num+": REAL,
     "reciprocal+ sqrt+ rsqrt+ log+ log2+ log10+ log1p+ special.log1p tan+ asin+ arcsin+ acos+ "
     "arccos+ atanh arctanh": ["unit"],
+    "lgamma special.gammaln": ["unit", "above_one * 20", "k"],
+    "deg2rad rad2deg": ["x", "n"],
     "acosh arccosh": ["above_one"],
     # PyTorch has no gradient for these in place.
     ".asinh_ .arcsinh_ .atanh_ .arctanh_": ["unit.detach()"],
@@ -84,10 +87,11 @@ ATTRIBUTES = {
     ".to": ["x, torch.float64", "x, 'cpu'", "x, dtype=torch.int64", "x, x.device, n.dtype"]
     + ["x, x.dtype, copy=True"],
     ".to .type_as": ["n, x"],
-    ".type": ["n, torch.float32"],
+    ".type": ["n, torch.float32", "x, torch.DoubleTensor", "mask, torch.LongTensor"],
 }
 
 FACTORIES = {
+    ".new": ["x, [1, 2.5]", "n, [[1], [2]]", "x, 0", "n, 2, 0", "x, empty.shape"],
     "torch.zeros torch.ones": ["2, 3", "(2,), dtype=torch.int32", "size=[], device='cpu'"],
     "torch.zeros_like torch.ones_like": ["x", "n", "x.t(), dtype=torch.bool"],
     ".new_zeros .new_ones": ["x, 2, 3", "n, (2,)"],
@@ -108,6 +112,7 @@ FACTORIES = {
 }
 
 INDEXING = {
+    ".fill_diagonal_": ["x, 2", "n.T, 0"],
     ".__getitem__": ["x, 1"],
     ".__setitem__": ["n, 1, 5"],
     "index_select": ["x, 0, rows", "cube, -1, columns", "x, 1, i"],
@@ -159,7 +164,11 @@ SHAPES = {
     "tile": ["x, (2,)"],
     "repeat_interleave": ["x, 2", "x, 3, 0"],
     "roll": ["x, 5", "cube, (1, -2), (0, 2)", "x, 0, 1"],
-    "F.pad": ["x, (1, 2)", "cube, (2, -1, -1, 1), value=3.0"],
+    "F.pad": ["x, (1, 2)", "cube, (2, -1, -1, 1), value=3.0"]
+    + [f"{x}, {mode!r}" for x in ("x, (1, 3)", "cube, (2, 0, 1, 2)") for mode in BORDERS],
+    "torch.meshgrid": ["v, w, indexing='ij'", "[x[:, 0], u, one], indexing='ij'"],
+    "diff": ["x", "n, dim=0", "one"],
+    "fliplr flipud": ["x", "cube"],
     "diag": ["v", "v, -1", "x, 1"],
     "diag_embed": ["x, 1"],
     "tril+ triu+": ["x", "cube, 1", "mask, -1"],
@@ -178,10 +187,14 @@ STATISTICS = {
     "norm": ["cube", "x, 1", "x, 3, 1", "x, inf, 0, True", "x, -inf", "cube, dim=(0, 1)"],
     "linalg.norm linalg.vector_norm": ["cube", "v, 1", "x, 2, 1", "x, dim=0, keepdim=True"],
     "F.pairwise_distance": ["x, v", "x, y, 1.0, keepdim=True"],
+    "torch.var_mean torch.std_mean": ["x", "cube, 1, False, True"],
+    "nansum": ["x.masked_fill(mask, nan)", "x.masked_fill(mask, nan), 1, True", "n, 0"],
+    "torch.cdist": ["x, y", "cube, x, 1.0"],
     "dist": ["x, v", "x, y, 1"],
     "logsumexp special.logsumexp": [*ALONG, "cube, (0, 2), True", "n, 0"],
     "softmax special.softmax F.softmax log_softmax special.log_softmax F.log_softmax F.softmin "
     "cumsum+ cumprod": ALONG,
+    "F.softmax F.log_softmax F.softmin": ["x", "cube", "v"],
     "softmax cumsum cumprod": ["k, 1, dtype=torch.float64"],
     "cumsum cumprod": ["n32, 1", "mask, 0"],
     "sort argsort": ["wide", "cube, 1, True", "n, dim=0, stable=True", "n, -1, True", "s"],
@@ -215,12 +228,20 @@ LINALG = {
     ],
     "cross": ["x, y, 0", "x, y"],
     "linalg.cross": ["x.T, w[None]"],
+    "inner": ["u, v", "cube, x", "x, v"],
+    "kron": ["u, w", "x, column"],
+    "matrix_power linalg.matrix_power": ["regular / 2, 1", "regular / 2, 2", "regulars / 2, 5"],
+    "F.bilinear": ["w, v, cube", "x, torch.cat([y, column], 1), deck, cube[:, 0, 0]"],
+    "addr+": ["x, w, v", "x, w, v, beta=0.5, alpha=2"],
     "trace": ["x"],
     "linalg.solve": ["regular, v", "regular, z", "regulars, z", "regulars, cube[:, 0]"],
     "linalg.solve_triangular": ["regular, z, upper=True", "regular, deck, upper=False"],
     "inverse linalg.inv det linalg.det logdet": ["regular", "regulars.mT"],
     "slogdet linalg.slogdet": ["regular.roll(1, 0)", "regulars"],
-    "linalg.cholesky": ["regulars @ regulars.mT", "regular @ regular.T, upper=True"],
+    "linalg.cholesky linalg.cholesky_ex": [
+        "regulars @ regulars.mT",
+        "regular @ regular.T, upper=True",
+    ],
 }
 
 NETWORKS = {
@@ -238,6 +259,33 @@ NETWORKS = {
     "F.one_hot": ["grid, 3", "i, 5"],
     "F.layer_norm": ["cube, (4,), u, v", "cube, [3, 4]", "wide, (37,), eps=0.1"],
     "F.rms_norm": ["cube, (4,), u", "x, [4], eps=0.1"],
+    "F.group_norm": ["deck, 2, u, v", "x, 2, eps=0.1"],
+    "F.batch_norm": ["deck, weights, weights, u, v", "x, -weights, weights, eps=0.1"],
+    "F.scaled_dot_product_attention": ["x, a, z", "cube, deck.mT, deck.mT, scale=0.3"],
+    "F.conv1d": [
+        "deck, cube.mT[..., :2], cube[:, 0, 0]",
+        "x, cube, None, 2, 3",
+        "wide, cube.mT[:, :2], dilation=3",
+    ],
+    "F.conv2d": [
+        "deck, cube[None]",
+        "deck[:, None], cube[:, None, :2], cube[:, 0, 0], (2, 1), (1, 2), (2, 1)",
+    ],
+    "F.max_pool1d F.avg_pool1d F.max_pool2d F.avg_pool2d": ["deck, 2", "deck, 3, 1"],
+    "F.max_pool2d": ["deck[None], (2, 1), (1, 2), 0, 2"],
+    "F.avg_pool2d": ["deck[None], (3, 2), 2, 1"],
+    "F.adaptive_max_pool1d F.adaptive_avg_pool1d": ["wide, 5", "cube, 2", "x, 1", "x, 7"],
+    "F.adaptive_max_pool2d F.adaptive_avg_pool2d": ["deck, 1", "deck, 3", "deck[None], (2, 7)"],
+    "torch.rnn_tanh torch.rnn_relu": [
+        "cube, x[None], [a, regular, u, v], True, 1, 0.0, True, False, False",
+        "cube, cube, [a, regular, regular, a], False, 1, 0.0, True, True, False",
+    ],
+    "torch.gru": [
+        "cube, deck[:, :2, :4], [gates3, -gates3] * 2, False, 2, 0.5, False, False, True"
+    ],
+    "torch.lstm": [
+        "cube, (x[None], y[None]), [gates4, -gates4, bias4, bias4], True, 1, 0, True, False, False"
+    ],
     "F.normalize": ["x", "cube, 1, -1"],
     "F.cosine_similarity": ["x, y", "x, v, -1"],
     "torch.rnn_tanh_cell torch.rnn_relu_cell": ["x, y, a, regular, u, v"],
@@ -253,6 +301,9 @@ NETWORKS = {
         "x, p", "x, p, weights, label_smoothing=0.2", "x, classes, weights, label_smoothing=0.2"
     ),
     "F.binary_cross_entropy_with_logits": losses("x, p", "x, p, weights, pos_weight=weights * 3"),
+    "F.margin_ranking_loss": losses("x, y, n.sign(), 0.2"),
+    "F.triplet_margin_loss": losses("x, y, p", "u, v, weights, 3.0, 1"),
+    "F.poisson_nll_loss": losses("x, k", "p, q, False"),
     "F.kl_div": [f"x, p, reduction={how!r}" for how in ("none", "sum", "batchmean")]
     + ["x, y, reduction='sum', log_target=True"],
     "F.binary_cross_entropy": losses("p, q", "p, q, weights"),
@@ -265,6 +316,8 @@ READS = {
     ".tolist": ["strided", "n", "mask", "s", "empty"],
     ".__format__": ["s, '.2f'", "i, ''"],
     ".__contains__": ["k, 2", "k, 7"],
+    "torch.searchsorted": ["v.sort()[0], x", "n[0].sort()[0], k, right=True"],
+    "torch.bucketize": ["x, v.sort()[0]", "k, n[0].sort()[0], right=True"],
     "allclose": ["x, x", "x, y"],
     "equal": ["n, n", "n, k", "n, rows"],
     "masked_select": ["x, mask", "v, mask"],

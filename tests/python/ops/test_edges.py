@@ -103,10 +103,9 @@ def test_infinities_and_nan(name, dtype):
         "k.flatten().topk(3)",
         "cube[None].contiguous(memory_format=torch.channels_last).stride()",
         "n.scatter(0, grid, 2, reduce='add')",
-        "F.pad(cube, (1, 1), mode='reflect')",
+        "F.pad(cube, (1, -1), mode='reflect')",
         "F.mse_loss(x, v)",
         "F.mse_loss(x, y, reduce=False)",
-        "F.softmax(cube)",
         "F.embedding(rows, x, scale_grad_by_freq=True)",
     ],
 )
