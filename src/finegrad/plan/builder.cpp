@@ -22,7 +22,7 @@ std::optional<Dims> strides_through(const Dims& sizes, std::span<const int64_t> 
 }  // namespace
 
 Id Builder::value(DType dtype, int64_t size) {
-  graph.values.push_back({.dtype = dtype, .size = size});
+  graph.values.push_back({.dtype = dtype, .site = site, .size = size});
   return static_cast<Id>(graph.values.size() - 1);
 }
 

@@ -56,15 +56,16 @@ std::shared_ptr<const Program> compile(Trace trace, Request request, const Passe
   const auto arrange = [&](bool batch) {
     steps = schedule(graph, batch, request.is_reverse_sweep);
     if (passes.lay_out) drop_fills(graph, steps);
-    return program->arena_bytes = lay_out(graph, steps, passes.lay_out);
+    return program->arena_bytes = lay_out(graph, steps, passes.lay_out, request.is_reverse_sweep);
   };
   if (const int64_t batched = arrange(passes.batch); batched > kLargeArena && passes.batch) {
     if (arrange(false) > batched / 4) arrange(true);
   }
+  for (const Batch& batch : steps) ++tallies[graph.tasks[batch.lanes[0]].place].batches;
+  if (passes.lay_out) peel(graph, steps);
   lower(graph, steps, *program);
   describe_memory(graph, request, *program);
 
-  for (const Batch& batch : steps) ++tallies[graph.tasks[batch.lanes[0]].place].batches;
   for (const auto& [place, tally] : tallies) {
     program->tallies.push_back({place, tally.instructions, tally.batches});
   }

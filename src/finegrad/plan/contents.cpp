@@ -52,6 +52,15 @@ bool Contents::is_zero(Id buffer) const {
   return state.value != kNoId && state.patches.empty() && builder_.graph.values[state.value].zero;
 }
 
+bool Contents::is_one_piece(Id buffer, const Layout& layout, int64_t offset) const {
+  const std::vector<Element>& patches = buffers_[buffer].patches;
+  if (patches.empty()) return true;
+  bool same = true;
+  for_each_offset(layout->sizes, layout->strides, offset,
+                  [&](int64_t at) { same &= patches[at].store == patches[offset].store; });
+  return same;
+}
+
 Id Contents::open(Id buffer) {
   State& state = buffers_[buffer];
   if (!state.open && !state.unread) set(buffer, copy(buffer));

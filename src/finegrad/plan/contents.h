@@ -20,6 +20,8 @@ class Contents {
   void patch(Id buffer, const Layout& layout, int64_t offset, const Place& source);
   // Makes the buffer a cell, if it is not one, and returns that.
   Id open(Id buffer);
+  // Another buffer holds its value too, which must therefore never become a cell.
+  void share(Id buffer) { buffers_[buffer].unread = false; }
   void forget(Id buffer) { buffers_[buffer].patches = {}; }
 
   // Where these elements are; put together in a new value if they are not all in one.
@@ -32,6 +34,8 @@ class Contents {
   bool is_open(Id buffer) const { return buffers_[buffer].open; }
   bool is_run(Id buffer) const;
   bool is_zero(Id buffer) const;
+  // Whether these elements all come from one store, or from none.
+  bool is_one_piece(Id buffer, const Layout& layout, int64_t offset) const;
 
  private:
   struct Store {

@@ -10,6 +10,8 @@ constexpr Id kLargestGroup = 48;
 constexpr Id kSeveral = kNoId - 1;
 // From this many elements on, a second pass over an operand costs more than anything else.
 constexpr int64_t kLargePass = 65536;
+// From this many on, lifting a task out of a recurrence saves less than storing its results costs.
+constexpr int64_t kWideTask = 64;
 
 bool is_elementwise(const Task& task) {
   return task.kind != Kind::Product && task.kind != Kind::Call;
@@ -135,7 +137,7 @@ class Fuser {
     const Id root = readers_[out.value].group;
     const Id pattern = readers_[out.value].pattern;
     if (root >= kSeveral || pattern != out.pattern || graph_.values[out.value].cell ||
-        recurrence_[at] != recurrence_[root]) {
+        (recurrence_[at] != recurrence_[root] && graph_.pattern(out).numel() < kWideTask)) {
       return kNoId;
     }
     // The group runs where its root is, so what the task reads must still be there then.

@@ -2,8 +2,8 @@
 //
 // Reading order: `regroup` rewrites the trace; `rename` turns it into this graph; `prune` and
 // `fuse` shrink the graph; `schedule` batches tasks into steps, under the order that `dependences`
-// finds; `drop_fills` and `lay_out` settle memory; `lower` writes the program. `compile` runs them
-// all.
+// finds; `drop_fills` and `lay_out` settle memory; `peel` evens out batches; `lower` writes the
+// program. `compile` runs them all.
 //
 // Most values are written once, by one task. A cell is a value that several tasks write in place:
 // a sum, the target of run-time indices, or an array put together from pieces.
@@ -47,6 +47,7 @@ struct Value {
   bool cell = false;
   bool kept = false;  // read after the last step
   bool zero = false;  // the constant 0
+  uint32_t site = 0;  // where it was made
   int64_t size = 0;
   Location location = {};
 };
@@ -116,6 +117,12 @@ struct Graph {
   std::span<const Operand> inputs_of(const Task& task) const { return all(task).last(task.inputs); }
   const Pattern& pattern(const Place& place) const { return patterns[place.pattern]; }
 
+  // In elements from its base, once values have locations.
+  int64_t start_of(const Place& place) const {
+    const Location& location = values[place.value].location;
+    return location.offset + place.offset * location.pitch;
+  }
+
   // Calls `f(place)` for everything that a task reads.
   template <class F>
   void for_each_read(const Task& task, F&& f) const {
@@ -129,8 +136,9 @@ struct Graph {
 // Tasks of one signature that run together, each as a lane.
 struct Batch {
   std::vector<Id> lanes;
-  bool ordered = false;     // lanes may write the same elements, and must do so in turn
-  bool overwrites = false;  // stores its sum, in place of a fill with zeros that was dropped
+  bool ordered = false;         // lanes may write the same elements, and must do so in turn
+  bool overwrites = false;      // stores its sum, in place of a fill with zeros that was dropped
+  bool in_sweep_order = false;  // sums single numbers one by one, as a reverse sweep does
 };
 
 using Schedule = std::vector<Batch>;

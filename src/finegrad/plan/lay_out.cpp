@@ -1,9 +1,10 @@
 // The values that one output of one step makes are a block of the arena. In a block either each
 // value's elements are together, or the lanes are: then SIMD runs across lanes, whatever the shape
 // and order of the elements. Blocks that feed one operand of one step must agree on that, and the
-// steps that touch them vote.
+// steps that touch them vote. What the turns of a recurrence leave for a later batch, or for the
+// backward pass, is gathered in one block, so that the batch finds it evenly spaced.
 #include <bit>
-#include <numeric>
+#include <map>
 #include <unordered_map>
 
 #include "finegrad/plan/lowering.h"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr int64_t kFewestLanesInnermost = 12;
 constexpr int64_t kLongRow = 16;  // elements in a row that SIMD handles well by itself
+constexpr size_t kWider = 4;      // a batch of so many times more lanes reads a series of blocks
 constexpr int64_t kNever = -(int64_t{1} << 50);
 
 struct Block {
@@ -21,7 +23,8 @@ struct Block {
   int64_t elements = 0;
   size_t last_step = 0;
   bool kept = false;
-  Id parent;  // towards the block that speaks for its class
+  bool is_series = false;  // it has taken in the values of later blocks
+  Id parent;               // towards the block that speaks for its class
   int64_t votes = 0;
   int64_t fewest_lanes = 0, most_lanes = 0;
 };
@@ -45,13 +48,18 @@ class Arena {
     }
     const int64_t alignment = bytes >= 256 ? 64 : bytes >= 32 ? 32 : 8;
     const int64_t start = (end_ + alignment - 1) / alignment * alignment;
-    end_ = start + bytes;
+    end_ = start + bytes + (bytes >= kPage ? kStagger : 0);
     return start;
   }
   void give_back(int64_t start, int64_t bytes) { free_[bytes].push_back(start); }
   int64_t size() const { return end_; }
 
  private:
+  // Large blocks that are walked together must not start a power of two apart, or they would
+  // compete for the same few sets of the cache.
+  static constexpr int64_t kPage = 4096;
+  static constexpr int64_t kStagger = 320;
+
   int64_t end_;
   std::unordered_map<int64_t, std::vector<int64_t>> free_;
 };
@@ -99,6 +107,31 @@ class Planner {
     }
   }
 
+  void join_series(bool reverse) {
+    std::map<std::tuple<uint32_t, DType, int64_t, size_t>, Id> firsts;
+    for (Id id = 0; id < blocks_.size(); ++id) {
+      Block& block = blocks_[id];
+      if (pitch_of(id) != 1 ||
+          !(block.kept || steps_[block.last_step].lanes.size() >= kWider * block.values.size())) {
+        continue;
+      }
+      const Value& value = graph_.values[block.values[0]];
+      const size_t end = block.kept ? steps_.size() : block.last_step;
+      Block& first =
+          blocks_[firsts.try_emplace({value.site, value.dtype, value.size, end}, id).first->second];
+      if (&first == &block) continue;
+      first.is_series = true;
+      first.elements += block.elements;
+      first.values.insert(first.values.end(), block.values.begin(), block.values.end());
+      block.values = {};
+    }
+    for (Block& block : blocks_) {
+      if (!block.is_series) continue;
+      std::ranges::sort(block.values);
+      if (reverse) std::ranges::reverse(block.values);
+    }
+  }
+
   int64_t place(bool reuse) {
     Arena arena(kScalarScratchBytes + (std::ssize(graph_.arena_constants) + 7) / 8 * 8);
     for (const auto& [id, base] : graph_.copied_inputs) {
@@ -109,6 +142,7 @@ class Planner {
     std::vector<std::vector<std::pair<int64_t, int64_t>>> ending(steps_.size());
     for (size_t step = 0; step < steps_.size(); ++step) {
       for (Id id = first_block_[step]; id < first_block_[step + 1]; ++id) {
+        if (blocks_[id].values.empty()) continue;
         const auto span = place_block(id, arena);
         if (reuse && !blocks_[id].kept) ending[blocks_[id].last_step].push_back(span);
       }
@@ -185,14 +219,19 @@ class Planner {
     if (shared != kNoId) add_votes(blocks_[shared], vote);
   }
 
+  int64_t pitch_of(Id block) {
+    const Block& verdict = blocks_[speaker(block)];
+    const bool lanes_innermost =
+        verdict.votes > 0 && verdict.most_lanes <= 4 * verdict.fewest_lanes;
+    return lanes_innermost ? verdict.most_lanes : 1;
+  }
+
   // Returns its start and size in bytes.
   std::pair<int64_t, int64_t> place_block(Id id, Arena& arena) {
     const Block& block = blocks_[id];
-    const Block& verdict = blocks_[speaker(id)];
     const Value& first = graph_.values[block.values[0]];
-    const bool lanes_innermost =
-        verdict.votes > 0 && verdict.most_lanes <= 4 * verdict.fewest_lanes;
-    const int64_t pitch = lanes_innermost ? verdict.most_lanes : 1;
+    const int64_t pitch = pitch_of(id);
+    const bool lanes_innermost = pitch != 1;
     const int64_t item = size_of(first.dtype);
     const int64_t bytes =
         Arena::rounded((lanes_innermost ? pitch * first.size : block.elements) * item);
@@ -215,10 +254,13 @@ class Planner {
 
 }  // namespace
 
-int64_t lay_out(Graph& graph, const Schedule& steps, bool optimise) {
+int64_t lay_out(Graph& graph, const Schedule& steps, bool optimise, bool reverse) {
   Planner planner(graph, steps);
   planner.form_blocks();
-  if (optimise) planner.hold_vote();
+  if (optimise) {
+    planner.hold_vote();
+    planner.join_series(reverse);
+  }
   return planner.place(optimise);
 }
 

@@ -56,10 +56,7 @@ Spread Lowering::spread(const Batch& batch, Id slot, Place Operand::* part) {
   const auto place = [&](Id lane) -> const Place& {
     return graph.all(graph.tasks[lane])[slot].*part;
   };
-  const auto element = [&](Id lane) {
-    const Location& location = graph.values[place(lane).value].location;
-    return location.offset + place(lane).offset * location.pitch;
-  };
+  const auto element = [&](Id lane) { return graph.start_of(place(lane)); };
   const Value& value = graph.values[place(batch.lanes[0]).value];
   const int64_t first = element(batch.lanes[0]);
   Axis lanes{1, 0, nullptr};
@@ -115,6 +112,7 @@ Lowering::Operands Lowering::operands(const Batch& batch) {
            static_cast<int64_t>(first.write),
            batch.overwrites,
            batch.ordered,
+           batch.in_sweep_order,
            std::ssize(batch.lanes),
            lanes_write_apart(batch)};
   spreads_.clear();

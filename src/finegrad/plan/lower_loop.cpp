@@ -6,6 +6,7 @@ namespace finegrad::plan {
 namespace {
 
 constexpr int64_t kSmallestSplit = 16384;
+constexpr int64_t kShortestInnerLoop = 8;
 
 struct Dimension {
   int64_t count;
@@ -70,6 +71,41 @@ void mark_apart(const Lowering& lowering, const Batch& batch, const Spread& out,
     dimensions[dim].apart =
         axis.table != nullptr ? !out.pattern->layout->may_overlap() : axis.stride != 0;
   }
+}
+
+// The length of the first evenly spaced run of any table.
+int64_t shortest_run(const Dimension& dimension) {
+  int64_t run = dimension.count;
+  for (const Axis& axis : dimension.axes) {
+    for (int64_t i = 2; axis.table != nullptr && i < run; ++i) {
+      if (axis[i] - axis[i - 1] != axis[1] - axis[0]) run = i;
+    }
+  }
+  return run;
+}
+
+// The lanes of nested loops need tables as one dimension, but have strides as several. Splits the
+// innermost such loop off `outer`.
+std::optional<Dimension> split_inner(Lowering& lowering, Dimension& outer) {
+  const int64_t run = shortest_run(outer);
+  if (run < kShortestInnerLoop || run == outer.count || outer.count % run != 0) return {};
+  Dimension inner{run, {}, outer.apart};
+  for (const Axis& axis : outer.axes) {
+    const int64_t stride = axis[1] - axis[0];
+    for (int64_t start = 0; start < outer.count; start += run) {
+      for (int64_t i = 1; i < run; ++i) {
+        if (axis[start + i] != axis[start] + i * stride) return {};
+      }
+    }
+    inner.axes.push_back({run, stride, nullptr});
+  }
+  outer.count /= run;
+  std::vector<int64_t> starts(outer.count);
+  for (Axis& axis : outer.axes) {
+    for (int64_t i = 0; i < outer.count; ++i) starts[i] = axis[i * run];
+    axis = lowering.axis(starts);
+  }
+  return inner;
 }
 
 // Roughly the cycles for each element, were this dimension the columns.
@@ -138,6 +174,10 @@ Loop make_loop(Lowering& lowering, const Batch& batch, std::span<const Spread> s
   const int64_t work = elements * std::ssize(spreads) +
                        elements * std::ssize(lowering.graph.formulas[task.detail].terms);
   if (work >= kSmallestSplit) mark_apart(lowering, batch, spreads[0], dimensions);
+  if (!batch.in_sweep_order) {
+    while (std::optional<Dimension> inner = split_inner(lowering, dimensions[0]))
+      dimensions.insert(dimensions.begin() + 1, std::move(*inner));
+  }
 
   // Writes that may meet must happen in the recorded order: lane by lane, then row-major.
   const bool in_order =

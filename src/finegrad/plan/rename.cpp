@@ -7,11 +7,11 @@
 namespace finegrad::plan {
 namespace {
 
-// Up to this many additions in a row to a whole buffer stay separate values, which can fuse.
-constexpr Id kShortSum = 3;
 // Following a buffer element by element costs planning time. It is spent if it comes to no more
 // than this many elements for each instruction that touches the buffer.
 constexpr int64_t kElementsPerAccess = 4096;
+// The same where that saves only a fill with zeros.
+constexpr int64_t kElementsPerSum = 1024;
 
 // What the whole trace does with a buffer.
 struct Usage {
@@ -19,6 +19,10 @@ struct Usage {
   Id last_use = 0;
   int64_t accesses = 0;
   int64_t elements = 0;
+};
+
+struct Turn {
+  Id task, buffer;
 };
 
 class Renamer {
@@ -29,14 +33,14 @@ class Renamer {
         forward_copies_(forward_copies),
         builder_(builder),
         contents_(trace, builder),
-        usage_(trace.buffers.size()) {}
+        usage_(trace.buffers.size()),
+        in_place_(choose_sums(trace)) {}
 
   void run() {
     graph_.tasks.reserve(trace_.instructions.size());
     graph_.operands.reserve(trace_.accesses.size());
     graph_.values.reserve(trace_.buffers.size());
     survey();
-    choose_sums();
     for (Id buffer = 0; buffer < trace_.buffers.size(); ++buffer) start(buffer);
     for (now_ = 0; now_ < trace_.instructions.size(); ++now_) {
       const Instruction& instruction = trace_.instructions[now_];
@@ -69,42 +73,6 @@ class Renamer {
     }
     for (const Id buffer : request_.outputs) usage_[buffer].last_use = kNoId;
     for (const Id buffer : request_.kept) usage_[buffer].last_use = kNoId;
-  }
-
-  // A run of additions to a buffer goes in place if it is long or any of it is partial. So do all
-  // those of a site at which most do, to keep that site's tasks alike.
-  void choose_sums() {
-    std::vector<Id> run_of(trace_.instructions.size(), kNoId);
-    std::vector<Id> current(trace_.buffers.size(), kNoId);
-    std::vector<Id> lengths;
-    for (Id at = 0; at < trace_.instructions.size(); ++at) {
-      const Instruction& instruction = trace_.instructions[at];
-      for (const Access& access : trace_.inputs(instruction)) current[access.buffer] = kNoId;
-      for (const Access& access : trace_.outputs(instruction)) {
-        Id& run = current[access.buffer];
-        if (instruction.write == Write::Store) {
-          run = kNoId;
-          continue;
-        }
-        if (run == kNoId) {
-          run = static_cast<Id>(lengths.size());
-          lengths.push_back(0);
-        }
-        run_of[at] = run;
-        const bool adds = instruction.write == Write::Add || instruction.write == Write::Sum;
-        lengths[run] += adds && trace_.is_whole(access) ? 1 : kShortSum + 1;
-      }
-    }
-    std::unordered_map<uint32_t, int64_t> votes;
-    for (Id at = 0; at < run_of.size(); ++at) {
-      if (run_of[at] != kNoId)
-        votes[trace_.instructions[at].site] += lengths[run_of[at]] > kShortSum ? 1 : -1;
-    }
-    in_place_.resize(run_of.size());
-    for (Id at = 0; at < run_of.size(); ++at) {
-      in_place_[at] = run_of[at] != kNoId &&
-                      (lengths[run_of[at]] > kShortSum || votes[trace_.instructions[at].site] > 0);
-    }
   }
 
   void start(Id id) {
@@ -158,12 +126,18 @@ class Renamer {
     return {{contents_.define(access.buffer), builder_.pattern(layout), 0}};
   }
 
-  bool worth_following(Id buffer) const {
+  // A new value for a part of the buffer.
+  Operand fresh(Id buffer, const Layout& layout) {
+    return {{builder_.value(trace_.buffers[buffer].dtype, layout->numel),
+             builder_.dense_pattern(layout->sizes), 0}};
+  }
+
+  bool worth_following(Id buffer, int64_t elements_per_access = kElementsPerAccess) const {
     const Usage& usage = usage_[buffer];
     const int64_t size = trace_.buffers[buffer].size;
     return forward_copies_ && !contents_.is_open(buffer) &&
            size <= std::numeric_limits<int32_t>::max() &&
-           size + usage.elements <= kElementsPerAccess * usage.accesses;
+           size + usage.elements <= elements_per_access * usage.accesses;
   }
 
   // `stable` says that nothing will write over `source`.
@@ -187,11 +161,42 @@ class Renamer {
       return builder_.copy(in_place(target, layout), source);
     }
     if (!nameable || graph_.values[source.data.value].size > std::numeric_limits<int32_t>::max()) {
-      const Operand copy{{builder_.value(trace_.buffers[target.buffer].dtype, layout->numel),
-                          builder_.dense_pattern(layout->sizes), 0}};
+      const Operand copy = fresh(target.buffer, layout);
       builder_.copy(copy, std::exchange(source, copy));
     }
     contents_.patch(target.buffer, layout, target.offset, source.data);
+  }
+
+  // Whether the task last made at this site has the result that the instruction would work out, as
+  // for what does not change in a loop; its buffer then shares that. If not, the caller adds a
+  // task.
+  bool repeats_last_turn(const Instruction& instruction, const Layout& layout,
+                         std::span<const Operand> inputs) {
+    if (!forward_copies_) return false;
+    const Id buffer = trace_.outputs(instruction)[0].buffer;
+    const Id site = site_ids_.intern_in(sites_, hash_of(instruction.site), instruction.site);
+    const Turn now{static_cast<Id>(graph_.tasks.size()), buffer};
+    if (site == last_turns_.size()) {
+      last_turns_.push_back(now);
+      return false;
+    }
+    const Turn last = std::exchange(last_turns_[site], now);
+    const Task& task = graph_.tasks[last.task];
+    const Place& result = graph_.outputs_of(task)[0].data;
+    const auto may_change = [&](const Operand& operand) {
+      return operand.shifted() || graph_.values[operand.data.value].cell;
+    };
+    if (task.kind != instruction.kind || task.op != instruction.op ||
+        !std::ranges::equal(graph_.inputs_of(task), inputs) ||
+        std::ranges::any_of(graph_.all(task), may_change) ||
+        graph_.values[result.value].dtype != trace_.buffers[buffer].dtype ||
+        result.pattern != builder_.pattern(layout)) {
+      return false;
+    }
+    last_turns_[site] = last;
+    contents_.share(last.buffer);
+    contents_.set(buffer, result.value);
+    return true;
   }
 
   void transfer(const Instruction& instruction) {
@@ -201,15 +206,19 @@ class Renamer {
     const bool stable = !contents_.is_open(from.buffer) || usage_[from.buffer].last_write < now_;
     if (instruction.write == Write::Store) return store(target, source, stable);
     const Layout& layout = builder_.squeezed(target.layout);
-    if (in_place_[now_] || contents_.is_open(target.buffer)) {
+    const bool whole = trace_.is_whole(target);
+    if (in_place_[now_] || contents_.is_open(target.buffer) ||
+        !(whole || (worth_following(target.buffer, kElementsPerSum) &&
+                    contents_.is_one_piece(target.buffer, layout, target.offset)))) {
       return builder_.copy(in_place(target, layout), source, instruction.write);
     }
-    if (instruction.write == Write::Sum && contents_.is_zero(target.buffer)) {
+    const Operand terms[] = {read(target), source};
+    if (instruction.write == Write::Sum && graph_.values[terms[0].data.value].zero) {
       return store(target, source, stable);
     }
-    const Operand terms[] = {read(target), source};
-    const Operand total = define(target, layout);
+    const Operand total = whole ? define(target, layout) : fresh(target.buffer, layout);
     builder_.add({.op = Op::Add}, {&total, 1}, terms);
+    if (!whole) store(target, total, true);
   }
 
   void product(const Instruction& instruction) {
@@ -219,15 +228,15 @@ class Renamer {
     const bool stores =
         instruction.write == Write::Store || (!in_place_[now_] && contents_.is_zero(target.buffer));
     if (stores ? trace_.is_whole(target) : target.shift == kNoId) {
+      if (stores && repeats_last_turn(instruction, target.layout, factors)) return;
       const Operand out = stores ? define(target, target.layout) : in_place(target, target.layout);
       return builder_.add({.kind = Kind::Product, .write = stores ? Write::Store : Write::Sum},
                           {&out, 1}, factors);
     }
     const Layout& layout = builder_.squeezed(target.layout);
-    const Id value = builder_.value(trace_.buffers[target.buffer].dtype, layout->numel);
-    const Operand out{{value, builder_.dense_pattern(target.layout->sizes), 0}};
+    const Operand result = fresh(target.buffer, layout);
+    const Operand out{{result.data.value, builder_.dense_pattern(target.layout->sizes), 0}};
     builder_.add({.kind = Kind::Product}, {&out, 1}, factors);
-    const Operand result{{value, builder_.dense_pattern(layout->sizes), 0}};
     if (stores) return store(target, result, true);
     builder_.copy(in_place(target, layout), result, instruction.write);
   }
@@ -240,6 +249,11 @@ class Renamer {
     operands_.resize(instruction.outputs);
     for (const Access& input : trace_.inputs(instruction)) {
       operands_.push_back(call ? read_strided(input) : read(input));
+    }
+    if (instruction.kind == Kind::Map &&
+        repeats_last_turn(instruction, builder_.squeezed(trace_.outputs(instruction)[0].layout),
+                          std::span(operands_).last(instruction.inputs))) {
+      return;
     }
     Operand* next = operands_.data();
     for (const Access& out : trace_.outputs(instruction)) {
@@ -282,6 +296,9 @@ class Renamer {
   std::vector<Usage> usage_;
   std::vector<bool> in_place_;
   std::vector<Operand> operands_;
+  IdTable site_ids_;
+  std::vector<uint32_t> sites_;
+  std::vector<Turn> last_turns_;  // for each of `sites_`
   Id now_ = 0;
 };
 

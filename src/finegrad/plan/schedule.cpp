@@ -103,7 +103,8 @@ class Scheduler {
       Batch& batch = steps.back();
       std::ranges::sort(batch.lanes);
       for (const Id task : batch.lanes) finish(task);
-      if (reverse && !batch.ordered && !sums_numbers(batch)) std::ranges::reverse(batch.lanes);
+      batch.in_sweep_order = reverse && sums_numbers(batch);
+      if (reverse && !batch.ordered && !batch.in_sweep_order) std::ranges::reverse(batch.lanes);
     }
     return steps;
   }
@@ -127,10 +128,14 @@ class Scheduler {
   };
 
   // Single numbers cost little to add in the sweep's own order, and then round as PyTorch's do.
+  // Those that all go to one total are added as vectors.
   bool sums_numbers(const Batch& batch) const {
     const Task& task = graph_.tasks[batch.lanes[0]];
-    return task.kind == Kind::Map && task.write == Write::Sum &&
-           graph_.pattern(graph_.all(task)[0].data).numel() == 1;
+    if (task.kind != Kind::Map || task.write != Write::Sum) return false;
+    const Operand& out = graph_.all(task)[0];
+    return graph_.pattern(out.data).numel() == 1 && std::ranges::any_of(batch.lanes, [&](Id lane) {
+             return graph_.all(graph_.tasks[lane])[0] != out;
+           });
   }
 
   void make_ready(Id task) {

@@ -7,11 +7,14 @@ namespace finegrad::plan {
 namespace {
 
 constexpr int64_t kLargestStaged = 4096;
+constexpr int64_t kLargestTransposed = 65536;
+constexpr int64_t kShortestRow = 4;
 constexpr Id kManyReads = 4;
 
 struct Part {
   Place place;
   Id reads = 0;
+  Id products = 0;  // among those reads
   Id copy = kNoId;
 };
 
@@ -22,7 +25,10 @@ class Stager {
   void run() {
     for (const Task& task : graph_.tasks) {
       for (const Operand& input : graph_.inputs_of(task)) {
-        if (may_stage(task, input)) ++parts_[part_of(input.data)].reads;
+        if (!may_stage(task, input)) continue;
+        Part& part = parts_[part_of(input.data)];
+        ++part.reads;
+        if (task.kind == Kind::Product) ++part.products;
       }
     }
     bool any = false;
@@ -49,8 +55,17 @@ class Stager {
   }
 
  private:
+  // Products are fastest where the rows of their second factor are contiguous.
+  bool is_transposed(const Place& factor) const {
+    const LayoutData& layout = *graph_.pattern(factor).layout;
+    return layout.sizes[1] >= kShortestRow && layout.strides[1] > 1 &&
+           layout.numel <= kLargestTransposed && !layout.may_overlap();
+  }
+
   bool may_stage(const Task& task, const Operand& input) const {
     const Value& value = graph_.values[input.data.value];
+    if (task.kind == Kind::Product)
+      return &input == &graph_.inputs_of(task)[1] && !value.cell && is_transposed(input.data);
     if (task.kind != Kind::Map || !value.placed || value.kept || value.location.base == kArena ||
         input.shifted()) {
       return false;
@@ -68,6 +83,7 @@ class Stager {
   }
 
   bool is_staged(const Part& part) const {
+    if (part.products != 0) return part.products >= kManyReads;
     const Pattern& pattern = graph_.pattern(part.place);
     const bool gathered = !pattern.layout->contiguous;
     return part.reads >= (gathered ? 2 : kManyReads) && pattern.table.empty() &&
