@@ -84,6 +84,15 @@ struct Band {
   }
 };
 
+// Covers what is left with packs of kLanes, then of half as many, and so on.
+template <int kLanes, class Step>
+HWY_INLINE void narrow_bands(const Step& band, int64_t column, int64_t columns) {
+#pragma GCC unroll 1
+  for (; column + kLanes <= columns; column += kLanes)
+    band.template at<Pack<typename Step::T, kLanes>>(column);
+  if constexpr (kLanes != 1) narrow_bands<kLanes / 2>(band, column, columns);
+}
+
 template <class Row, Ending kEnding>
 void by_bands(const RowOperands& operands, int64_t rows, int64_t columns) {
   using T = typename Row::Type;
@@ -93,7 +102,7 @@ void by_bands(const RowOperands& operands, int64_t rows, int64_t columns) {
   for (; column + kWidth <= columns; column += kWidth) {
     band.template at<Pack<T, kFull<T>>, kWideBand>(column);
   }
-  if (column < columns) for_each_pack<T>(column, columns, band);
+  if (column < columns) narrow_bands<kFull<T>>(band, column, columns);
 }
 
 template <class Row>
