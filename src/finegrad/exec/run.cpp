@@ -8,14 +8,13 @@
 namespace finegrad::exec {
 
 Outcome run_step(const plan::CallStep& step, const Memory& memory) {
-  std::vector<LaneArray> arrays;
-  arrays.reserve(step.arguments.size());
-  for (const plan::CallStep::Argument& argument : step.arguments) {
-    arrays.push_back({{memory.at(argument.start), argument.layout.get(), argument.dtype},
-                      argument.lanes.stride,
-                      argument.lanes.table});
-  }
-  const std::span<const LaneArray> all = arrays;
+  const pool::Buffer room(step.arguments.size() * sizeof(LaneArray));
+  const std::span all(reinterpret_cast<LaneArray*>(room.data()), step.arguments.size());
+  std::ranges::transform(step.arguments, all.begin(), [&](const plan::CallStep::Argument& given) {
+    return LaneArray{{memory.at(given.start), given.layout.get(), given.dtype},
+                     given.lanes.stride,
+                     given.lanes.table};
+  });
   step.routine->run_lanes(step.lanes, all.first(step.outputs), all.subspan(step.outputs));
   return Outcome::Done;
 }

@@ -63,7 +63,8 @@ class Matrix {
     const int64_t row_stride = batch.layout->strides[batch.layout->rank() - 2];
     const int64_t column_stride = batch.layout->strides.back();
     for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < columns; ++j) f((*this)[i][j], start[i * row_stride + j * column_stride]);
+      for (int64_t j = 0; j < columns; ++j)
+        f((*this)[i][j], start[i * row_stride + j * column_stride]);
     }
   }
 

@@ -66,6 +66,28 @@ Tensor sliding_window(const Tensor& x, const Tensor& w, const Tensor& /*k*/) {
   return signal * amax(signal);
 }
 
+Tensor gated_cell(const Tensor& x, const Tensor& w, const Tensor& /*k*/) {
+  const Tensor wide = cat(Tensors{w, w * w});
+  Tensor state = w;
+  for (int64_t i = 0; i < 8; ++i) {
+    const Tensor gates = matmul(state, transpose(wide, 0, 1)) / 6 + x[i][0];
+    const Tensor draft = narrow(gates, 1, 0, 6) * sigmoid(narrow(gates, 1, 6, 6)) + exp(w);
+    state = tanh(draft - mean(draft, {1}, true));
+  }
+  return state;
+}
+
+Tensor chain_of_numbers(const Tensor& x, const Tensor& w, const Tensor& /*k*/) {
+  Tensor level = w[0][0];
+  Tensor cost = zeros({}, DType::Float64);
+  for (int64_t i = 0; i < 80; ++i) {
+    const Tensor seen = x[i / 2][i % 2];
+    cost = cost + level * seen;
+    level = where(level > 1, -level, seen - level * w[1][1]) / 3 + w[2][2] * seen;
+  }
+  return cost;
+}
+
 struct Arguments {
   explicit Arguments(unsigned seed)
       : x(sample_leaf({40, 6}, seed)),
@@ -92,8 +114,9 @@ int64_t expect_replay_to_agree(Loop loop, Passes passes = {}) {
 }
 
 TEST(Jit, AgreesWithEagerUnderEveryChoiceOfPasses) {
-  for (const Loop loop : {columns, scatter_add, running_sum, scratch_matrix, padded_stencil,
-                          recurrence, stores_and_reads_at_indices, sliding_window}) {
+  for (const Loop loop :
+       {columns, scatter_add, running_sum, scratch_matrix, padded_stencil, recurrence,
+        stores_and_reads_at_indices, sliding_window, gated_cell, chain_of_numbers}) {
     for (unsigned off = 0; off < 32; ++off) {
       SCOPED_TRACE(off);
       expect_replay_to_agree(
@@ -120,6 +143,59 @@ TEST(Jit, KeepsTheOrderOfARunningSum) {
   terms[62] = -1e8;
   for (int call = 0; call < 3; ++call) EXPECT_EQ(total(terms).item<float>(), 1);
   EXPECT_TRUE(total.replayed());
+}
+
+TEST(Jit, KeepsTheOrderOfAdditionsToRowsThatOverlap) {
+  auto total = jit([](const Tensor& x) {
+    Tensor signal = zeros({44});
+    for (int64_t i = 0; i < 12; ++i) narrow(signal, 0, 11 - i, 33) += x[i];
+    return signal;
+  });
+  const Tensor terms = ones({12, 33});
+  terms[0] = 1e8;
+  terms[10] = -1e8;
+  const Tensor expected = total(terms);
+  for (int call = 0; call < 2; ++call) expect_close(total(terms), expected, 0);
+  EXPECT_TRUE(total.replayed());
+}
+
+std::string plan_of(Tensor (*loop)(const Tensor&), const Dims& shape) {
+  auto jitted = jit(loop);
+  for (unsigned call = 0; call < 3; ++call) {
+    const Tensor x = sample_leaf(shape, call);
+    const NoGrad forward_only;
+    expect_close(jitted(x), loop(x));
+  }
+  return jitted.plan()->describe();
+}
+
+TEST(Jit, RunsEachTurnOfALinearRecurrenceAsOneScalarOp) {
+  const auto decay = [](const Tensor& x) {
+    Tensor level = x[0];
+    for (const Tensor& seen : unbind(x)) level = log(seen) + level * x[1];
+    return level;
+  };
+  EXPECT_THAT(plan_of(decay, {100}), HasSubstr("scalars, 100 ops"));
+}
+
+TEST(Jit, NeedsNoTableForNestedLoopsOrForTheStatesOfARecurrence) {
+  const auto nested = [](const Tensor& x) {
+    Tensor out = zeros({10, 10}, DType::Float64);
+    for (int64_t i = 0; i < 90; ++i) out[i / 9][i % 9] = x[i / 9] * x[20 + i % 9];
+    return out;
+  };
+  const auto states = [](const Tensor& x) {
+    Tensor state = x[7];
+    Tensors costs;
+    for (const Tensor& seen : unbind(x)) {
+      costs.push_back(exp(state));
+      state = tanh(state * seen);
+      state = state * state + state;
+    }
+    return stack(costs);
+  };
+  EXPECT_THAT(plan_of(nested, {30}), testing::Not(HasSubstr("table")));
+  EXPECT_THAT(plan_of(states, {300}), testing::Not(HasSubstr("table")));
 }
 
 TEST(Jit, ChecksIndicesAtEachReplay) {
