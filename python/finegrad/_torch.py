@@ -36,6 +36,7 @@ _Tensor: Any = Tensor
 _engine: Any = Variable._execution_engine
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
+OWN_FOLDER = os.path.dirname(__file__) + os.sep
 
 exchange_api = _Tensor.__dlpack_c_exchange_api__
 tensor = torch.tensor

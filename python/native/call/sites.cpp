@@ -39,14 +39,15 @@ void for_each_frame(const F& f) {
   }
 }
 
-// The innermost line outside PyTorch.
+// The innermost line outside PyTorch and finegrad.
 std::string current_place() {
   static const auto library = nb::cast<std::string>(pytorch.module.attr("FOLDER"));
+  static const auto own = nb::cast<std::string>(pytorch.module.attr("OWN_FOLDER"));
   std::string place;
   for_each_frame([&](PyFrameObject* frame, PyCodeObject* code) {
     nb::try_cast(nb::handle(code->co_filename), place);
     place += ":" + std::to_string(PyFrame_GetLineNumber(frame));
-    return place.starts_with(library);
+    return place.starts_with(library) || place.starts_with(own);
   });
   return place;
 }

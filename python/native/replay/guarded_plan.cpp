@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "native/call/regions.h"
 #include "native/replay/lazy_recording.h"
 #include "native/tensor/convert.h"
 
@@ -15,6 +16,10 @@ constexpr int64_t kFreeReferences = 20'000;
 
 constexpr const char* kKeepSteady =
     "If it changes at every call, pass it as a tensor. A few recurring values each get a plan.";
+
+constexpr const char* kKeepInTensors =
+    "Use `torch.where` for an `if`, or move the branch into a decorated function of its own, whose "
+    "arms all return new tensors of one shape.";
 
 // Runs a plan. If it is abandoned, the random numbers that it drew go back to their generators.
 bool run_plan(const std::vector<nb::object>& generators, const std::function<bool()>& run,
@@ -79,6 +84,7 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
 
   std::optional<Recording> recording;
   if (!refusal) recording.emplace(inputs);
+  const int64_t custom_nodes = Regions::custom_nodes;
   std::optional<LazyRecording> lazy;
   if (recording && is_lazy && LazyRecording::is_safe(survey.guard, survey.bindings)) {
     lazy.emplace(expected, survey.bindings);
@@ -113,7 +119,10 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   if (!refusal) refusal = plan->find_changed_input(call, survey);
   if (!refusal) refusal = plan->take_results(survey, recorded.result, maker);
   lazy.reset();
-  if (!refusal) refusal = plan->make_replayer(*recording, survey, maker.outputs(), passes);
+  ReplayOptions options;
+  options.passes = passes;
+  options.has_only_own_derivatives = Regions::custom_nodes == custom_nodes;
+  if (!refusal) refusal = plan->make_replayer(*recording, survey, maker.outputs(), options);
   if (refusal) return recorded;
 
   plan->template_ = std::move(maker).finish();
@@ -171,18 +180,15 @@ Reason GuardedPlan::take_results(const Survey& survey, nb::handle result, Templa
 }
 
 Reason GuardedPlan::make_replayer(Recording& recording, const Survey& survey,
-                                  std::span<const Tensor> outputs, const Passes& passes) {
+                                  std::span<const Tensor> outputs, ReplayOptions options) {
   backward_watch_ = std::make_shared<BackwardWatch>(survey.functions);
   std::vector<nb::object> generators = survey.generators;
   generators.push_back(nb::borrow(known().default_generator));
-  replayer_ = recording.finish(
-      outputs, {.passes = passes,
-                .watch_backward =
-                    [watch = backward_watch_](const auto& sweep) { return watch->watch(sweep); },
-                .around_run =
-                    [generators](const auto& run, bool large, bool has_effects) {
-                      return run_plan(generators, run, large, has_effects);
-                    }});
+  options.watch_backward = [watch = backward_watch_](const auto& sweep) { return watch->watch(sweep); };
+  options.around_run = [generators](const auto& run, bool large, bool has_effects) {
+    return run_plan(generators, run, large, has_effects);
+  };
+  replayer_ = recording.finish(outputs, std::move(options));
   if (!replayer_) return because(recording.refusal(), kMoveOut);
   const auto references = static_cast<int64_t>(survey.guard.size());
   if (references <= kFreeReferences + kReferencesPerOp * replayer_->forward_summary().ops) {
@@ -221,7 +227,7 @@ GuardedPlan::Outcome GuardedPlan::replay(Call& call, const Invocation& invocatio
     const std::string site = describe_site(replayer_->miss_site());
     return {{},
             because(replayer_->miss() + (site.empty() ? site : " at " + site),
-                    "Keep such values in tensors: `torch.where` for an `if`, and no `item()`."),
+                    kKeepInTensors),
             true};
   }
   nb::list natives;

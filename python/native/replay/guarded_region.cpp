@@ -78,7 +78,9 @@ GuardedRegion::Recorded GuardedRegion::record(const Match& match, const Census& 
     refusal = census_cut_short();
   } else if (!census.covers(*ran)) {
     recorded.unforeseen = ran;
-  } else if (region::paths_attempted() == attempts) {  // otherwise a region inside came first
+  } else if (region::paths_attempted() != attempts) {
+    recorded.is_outdated = true;
+  } else {
     TemplateMaker maker(survey_.guard, match.bindings);
     maker.add(recorded.result);
     refusal = recorder.refusal().empty() ? find_impurity(match, *ran) : because(recorder.refusal());
@@ -88,7 +90,7 @@ GuardedRegion::Recorded GuardedRegion::record(const Match& match, const Census& 
     } else if (Regions::custom_nodes != custom_nodes) {
       refusal = because("it applies a custom Function, whose backward a path cannot guard");
     }
-    if (!refusal) refusal = add_path(recorder, maker);
+    if (!refusal) add_path(recorder, maker, recorded);
   }
   return recorded;
 }
@@ -102,15 +104,17 @@ Reason GuardedRegion::find_impurity(const Match& match, const Census& ran) const
   return survey_.find_unreached(ran);
 }
 
-Reason GuardedRegion::add_path(region::PathRecorder& recorder, TemplateMaker& maker) {
+void GuardedRegion::add_path(region::PathRecorder& recorder, TemplateMaker& maker, Recorded& recorded) {
   std::optional<region::RecordedPath> path = recorder.finish(maker.outputs());
-  if (!path) return because(recorder.refusal());
+  if (!path) {
+ recorded.refusal = because(recorder.refusal());
+ return;
+}
   auto shape = std::make_shared<const ResultTemplate>(std::move(maker).finish());
   const auto is_same = [&](const auto& other) { return other->is_like(*shape); };
   const size_t label = std::ranges::find_if(templates_, is_same) - templates_.begin();
   if (label == templates_.size()) templates_.push_back(std::move(shape));
-  if (paths_.add(std::move(*path), label) != region::PathSet::Added::Misfit) return nullptr;
-  return because("it ran other ops than before, though it had read the same values");
+  recorded.is_outdated = !paths_.add(std::move(*path), label);
 }
 
 int GuardedRegion::traverse(visitproc visit, void* argument) const {

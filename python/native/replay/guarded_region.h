@@ -34,6 +34,7 @@ class GuardedRegion {
     nb::object result;
     std::shared_ptr<Census> unforeseen;  // if lines ran that its census lacks
     Reason refusal;
+    bool is_outdated = false;  // by the new paths of a region inside it
   };
   // Runs the body, and adds its path.
   Recorded record(const Match& match, const Census& census, bool is_lazy,
@@ -45,7 +46,7 @@ class GuardedRegion {
 
  private:
   Reason find_impurity(const Match& match, const Census& ran) const;
-  Reason add_path(region::PathRecorder& recorder, TemplateMaker& maker);
+  void add_path(region::PathRecorder& recorder, TemplateMaker& maker, Recorded& recorded);
 
   Survey survey_;  // without bindings, so that it keeps none of the user's objects alive
   region::Region paths_;

@@ -137,6 +137,8 @@ class RegionCache::Entry final : public RegionRunner {
       close(recorded.refusal);
     } else if (recorded.unforeseen) {
       learn_lines(recorded.unforeseen);
+    } else if (recorded.is_outdated) {
+      std::erase(states_, state);
     } else if (is_new && paths.path_count() > 0 && &census == census_.get()) {
       if (states_.size() == kMostStates) states_.pop_back();
       states_.insert(states_.begin(), state);

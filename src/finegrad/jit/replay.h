@@ -23,6 +23,8 @@ struct ReplayOptions {
   // Is told before and after each run of a plan, so that a host can release a lock around a large
   // one, and restore the state of effectful routines if one is abandoned.
   std::function<bool(const std::function<bool()>& run, bool large, bool has_effects)> around_run;
+  // Whether every backward on the call's tape is finegrad's own, which allows `Padding`.
+  bool has_only_own_derivatives = false;
 };
 
 struct PlanSummary {

@@ -1,6 +1,7 @@
 #include "finegrad/jit/replayed_backward.h"
 
 #include "finegrad/autograd/grad.h"
+#include "finegrad/jit/padding.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
@@ -87,7 +88,12 @@ Tensors ReplayedBackward::trace(Plan& plan, const FunctionContext& context) {
   }
 
   Tensors gradients;
-  const auto run = [&] { gradients = sweep(context, seeds, values); };
+  bool is_exact = true;
+  const auto run = [&] {
+    const Padding padding(options_.has_only_own_derivatives);
+    gradients = sweep(context, seeds, values);
+    is_exact = padding.left_no_mark(gradients);
+  };
   Guard guard = [] { return true; };
   if (image_.has_custom_functions() && options_.watch_backward) {
     guard = options_.watch_backward(run);
@@ -95,6 +101,7 @@ Tensors ReplayedBackward::trace(Plan& plan, const FunctionContext& context) {
     run();
   }
   traced.stop();
+  if (!is_exact) return sweep(context, seeds, values);
   if (!guard || !traced.refusal().empty()) return gradients;
 
   plan.reached.clear();

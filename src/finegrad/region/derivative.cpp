@@ -1,6 +1,7 @@
 #include "finegrad/region/derivative.h"
 
 #include "finegrad/autograd/grad.h"
+#include "finegrad/jit/padding.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
@@ -11,6 +12,7 @@ namespace finegrad::region {
 namespace {
 
 constexpr size_t kMostChoices = 8;
+constexpr int kMostRestarts = 64;
 
 bool is_computed(const Path& path, Id buffer) {
   return buffer >= path.inputs.size() &&
@@ -38,6 +40,11 @@ Tensor copy_as(const Tensor& x, const Layout& layout) {
 }  // namespace
 
 void Derivative::add(int64_t number, std::shared_ptr<const Path> path, PathTape tape) {
+  reachable_.resize(path->inputs.size());
+  for (const size_t input : tape.sources) {
+    if (!reachable_[input]) sweeps_.clear();
+    reachable_[input] = true;
+  }
   ways_.emplace(number, Way{std::move(path), std::move(tape), nullptr});
 }
 
@@ -110,18 +117,45 @@ Tensors Derivative::record(Sweeps& sweeps, const FunctionContext& context,
                            std::span<const Tensor> operands) {
   Tensors copies;
   for (const Tensor& x : operands) copies.push_back(copy_as(x, Layout::contiguous(x.shape())));
+  const Padding serves_exact_sweeps_too(false);
+  
   PathRecorder recorder(copies);
   Tensors gradients = sweep(context, copies);
   Tensors outputs;
   std::vector<bool> reached;
-  for (Tensor& gradient : gradients) {
-    reached.push_back(gradient.defined());
-    if (gradient.defined()) outputs.push_back(gradient = copy_as(gradient, gradient.layout()));
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    reached.push_back(gradients[i].defined());
+    if (!sweeps.gives[i]) continue;
+    const Layout& layout = ways_.begin()->second.path->inputs[i];
+    const DType dtype = context.edges[i].node->dtype;
+    outputs.push_back(reached[i] ? copy_as(gradients[i], layout)
+                                 : Tensor(Root::make(zero_storage(dtype, layout->numel)), layout));
   }
+  const int64_t position = std::ranges::find(sweeps.reached, reached) - sweeps.reached.begin();
+  if (position == std::ssize(sweeps.reached)) sweeps.reached.push_back(reached);
+  outputs.push_back(constant(position, DType::Int64));
   std::optional<RecordedPath> path = recorder.finish(outputs);
-  const size_t label = std::ranges::find(sweeps.reached, reached) - sweeps.reached.begin();
-  if (label == sweeps.reached.size()) sweeps.reached.push_back(reached);
-  sweeps.is_closed = !path || sweeps.paths.add(std::move(*path), label) != PathSet::Added::New;
+  // These paths are out of date once a region inside them has more of its own.
+  if (!path ||  !sweeps.paths.add(std::move(*path), 0)) {
+    sweeps.paths = PathSet(passes_);
+    ++sweeps.restarts;
+  }
+  return gradients;
+}
+
+Tensors Derivative::replayed(const Sweeps& sweeps, Tensors outputs) {
+  std::span<const std::vector<bool>> possible = sweeps.reached;
+  if (possible.size() > 1 && !Padding::request()) {
+    possible = possible.subspan(outputs.back().item<int64_t>(), 1);
+  }
+  Tensors gradients(sweeps.gives.size());
+  Tensor* next = outputs.data();
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (!sweeps.gives[i]) continue;
+    const auto reaches = [&](const std::vector<bool>& inputs) { return inputs[i]; };
+    if (std::ranges::any_of(possible, reaches)) gradients[i] = std::move(*next);
+    ++next;
+  }
   return gradients;
 }
 
@@ -135,19 +169,18 @@ Tensors Derivative::backward(const FunctionContext& context) {
   if (modes.grad_enabled || (sweeps_.size() == kMostChoices && !sweeps_.contains(choice))) {
     return sweep(context, operands);
   }
-  auto entry = sweeps_.find(choice);
-  if (entry == sweeps_.end()) entry = sweeps_.emplace(choice, Sweeps{PathSet(passes_), {}}).first;
-  Sweeps& sweeps = entry->second;
-  std::optional<PathSet::Result> result = sweeps.paths.run(operands);
-  if (!result)
-    return sweeps.is_closed ? sweep(context, operands) : record(sweeps, context, operands);
-
-  const std::vector<bool>& reached = sweeps.reached[sweeps.paths.outcome(result->outcome).label];
-  Tensors gradients(reached.size());
-  for (size_t i = 0, next = 0; i < gradients.size(); ++i) {
-    if (reached[i]) gradients[i] = std::move(result->outputs[next++]);
+  std::shared_ptr<Sweeps>& entry = sweeps_[choice];
+  if (!entry) {
+    entry = std::make_shared<Sweeps>(Sweeps{PathSet(passes_), context.needs_grad, {}});
+    for (size_t i = 0; i < reachable_.size(); ++i) entry->gives[i] = entry->gives[i] && reachable_[i];
   }
-  return gradients;
+  // An op that the host runs may let another thread add a path.
+  const std::shared_ptr<Sweeps> sweeps = entry;
+  if (std::optional<PathSet::Result> result = sweeps->paths.run(operands)) {
+    return replayed(*sweeps, std::move(result->outputs));
+  }
+  const bool is_closed = sweeps->restarts == kMostRestarts || sweeps->paths.is_full();
+ return is_closed ? sweep(context, operands) : record(*sweeps, context, operands);
 }
 
 }  // namespace finegrad::region

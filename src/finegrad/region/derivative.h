@@ -28,21 +28,25 @@ class Derivative final : public Function {
     PathTape tape;
     std::shared_ptr<const Routine> recompute;  // from the inputs, what the tape saved
   };
-  // For one choice of seeds and gradients. An outcome's label says which inputs get one.
+  // For one choice of seeds and gradients. Each path gives a gradient or zeros for every input that
+  // is asked for and that some path can reach, and then its position in `reached`.
   struct Sweeps {
     PathSet paths;
-    std::vector<std::vector<bool>> reached;
-    bool is_closed = false;  // to further paths
+ std::vector<bool> gives; // for each input
+    std::vector<std::vector<bool>> reached;  // which inputs really get one
+    int restarts = 0;
   };
 
   // The operands are the saved tensors, then the seeds that are defined.
   Tensors sweep(const FunctionContext& context, std::span<const Tensor> operands);
   Tensors record(Sweeps& sweeps, const FunctionContext& context, std::span<const Tensor> operands);
+  static Tensors replayed(const Sweeps& sweeps, Tensors outputs);
   std::vector<Ref<Storage>> saved_values(Way& way, std::span<const Tensor> inputs) const;
 
   Passes passes_;
   std::map<int64_t, Way> ways_;
-  std::map<std::vector<bool>, Sweeps> sweeps_;
+  std::vector<bool> reachable_;  // for each input
+  std::map<std::vector<bool>, std::shared_ptr<Sweeps>> sweeps_;
 };
 
 }  // namespace finegrad::region

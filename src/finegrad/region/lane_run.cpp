@@ -204,7 +204,7 @@ class TreeRoutine final : public Routine {
                  std::span<const LaneArray> inputs) const override {
     const Destination destination = [&](const Path& path) {
       if (path.outcome != outcome_) {
-        fail("a call of a region gave other shapes, Python values or gradients than it had");
+        fail("the paths of a region give different kinds of result");
       }
       return outputs;
     };

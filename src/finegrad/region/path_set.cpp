@@ -26,8 +26,7 @@ bool PathSet::is_full() const {
   return tree_ && (tree_->paths().size() >= kMostPaths || instructions_ >= kMostInstructions);
 }
 
-PathSet::Added PathSet::add(RecordedPath recorded, size_t label) {
-  if (is_full()) return Added::Full;
+bool PathSet::add(RecordedPath recorded, size_t label) {
   Outcome outcome{label, {}};
   for (const Tensor& x : recorded.outputs) {
     outcome.outputs.push_back(
@@ -38,15 +37,14 @@ PathSet::Added PathSet::add(RecordedPath recorded, size_t label) {
       add_numbers(recorded.trace, {tree_ ? std::ssize(tree_->paths()) : 0, number}));
   const auto path = std::make_shared<Path>(std::move(recorded.trace), std::move(recorded.inputs),
                                            std::move(recorded.buffers), number);
-  if (tree_ && tree_->has(*path)) return Added::Known;
-  if (tree_ && !tree_->fits(*path)) return Added::Misfit;
+  if (tree_ && !tree_->fits(*path)) return false;
 
   tree_ = tree_ ? tree_->with(path) : std::make_shared<PathTree>(path, passes_);
   instructions_ += path->trace.instructions.size();
   if (number == std::ssize(outcomes_)) outcomes_.push_back(std::move(outcome));
   routines_.clear();
   for (size_t i = 0; i < outcomes_.size(); ++i) routines_.push_back(as_routine(tree_, i));
-  return Added::New;
+  return true;
 }
 
 std::optional<PathSet::Result> PathSet::run(std::span<const Tensor> inputs) const {

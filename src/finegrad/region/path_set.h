@@ -30,13 +30,16 @@ class PathSet {
     std::vector<Tensor> outputs;  // without history
     Tensor path;                  // its number, as an int64
   };
-  enum class Added : uint8_t { New, Known, Misfit, Full };
+  
 
   explicit PathSet(const Passes& passes) : passes_(passes) {}
 
   // A new path is the last of the tree's, and its
   // position there is its number.
-  Added add(RecordedPath recorded, size_t label);
+  //
+  // False if it does not part from the others at a check. They are then out of date, as when they
+  // hold the earlier paths of a region inside this one.
+  bool add(RecordedPath recorded, size_t label);
 
   // For inputs of the recorded shapes and dtypes. Nothing, and nothing done, if they lead off the
   // paths. A trace gets one instruction, which keeps the paths known now.

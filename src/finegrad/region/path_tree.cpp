@@ -110,24 +110,10 @@ PathTree::PathTree(std::shared_ptr<const Path> only, const Passes& passes)
   const Builder builder(*this);
 }
 
-std::pair<const Path*, size_t> PathTree::nearest(const Path& path) const {
-  std::pair<const Path*, size_t> best = {paths_[0].get(), 0};
-  for (const auto& other : paths_) {
-    if (const size_t count = common_checks(path, *other); count > best.second) {
-      best = {other.get(), count};
-    }
-  }
-  return best;
-}
-
-bool PathTree::has(const Path& path) const {
-  const auto [other, count] = nearest(path);
-  return count == path.checks.size() && count == other->checks.size();
-}
-
 bool PathTree::fits(const Path& path) const {
-  const auto [other, count] = nearest(path);
-  return part_at(path, *other, count);
+  const auto shared = [&](const auto& other) { return common_checks(path, *other); };
+  const auto nearest = std::ranges::max_element(paths_, {}, shared);
+  return part_at(path, **nearest, shared(*nearest));
 }
 
 std::shared_ptr<const PathTree> PathTree::with(std::shared_ptr<const Path> path) const {

@@ -28,10 +28,7 @@ class PathTree {
  public:
   PathTree(std::shared_ptr<const Path> only, const Passes& passes);
 
-  // Whether a path passes the same checks as one of these.
-  bool has(const Path& path) const;
-  // Whether a new path parts from the nearest of these at a check. It must, unless the code depends
-  // on something that neither its checks nor its host's guard cover.
+  // Whether a new path does the same as the nearest of these until they part at a check.
   bool fits(const Path& path) const;
   // With a path that fits. Both trees share the plans that it leaves alone.
   std::shared_ptr<const PathTree> with(std::shared_ptr<const Path> path) const;
@@ -46,8 +43,7 @@ class PathTree {
  private:
   class Builder;
 
-  // The path that shares the most checks with `path`, and their number.
-  std::pair<const Path*, size_t> nearest(const Path& path) const;
+  
 
   std::vector<std::shared_ptr<const Path>> paths_;
   Passes passes_;

@@ -42,20 +42,19 @@ void Region::weigh(const Path& path, bool has_tape) {
                                          : length >= kOverhead);
 }
 
-PathSet::Added Region::add(RecordedPath recorded, size_t label) {
+bool Region::add(RecordedPath recorded, size_t label) {
   Ending ending{label, std::move(recorded.views)};
   const size_t number = std::ranges::find(endings_, ending) - endings_.begin();
   if (number == endings_.size()) endings_.push_back(std::move(ending));
   std::optional<PathTape> tape = std::move(recorded.tape);
-  const PathSet::Added added = paths_.add(std::move(recorded), number);
-  if (added != PathSet::Added::New) return added;
+  if (!paths_.add(std::move(recorded), number)) return false;
   const std::shared_ptr<const Path>& path = paths_.tree()->paths().back();
   weigh(*path, tape.has_value());
-  if (!tape) return added;
+  if (!tape) return true;
   std::shared_ptr<Derivative>& derivative = derivatives_[path->outcome];
   if (!derivative) derivative = std::make_shared<Derivative>(passes_);
   derivative->add(static_cast<int64_t>(path_count()) - 1, path, std::move(*tape));
-  return added;
+  return true;
 }
 
 Tensors Region::with_histories(PathSet::Result run, std::span<const Tensor> inputs) const {

@@ -17,8 +17,8 @@ class Region {
   Region(std::span<const Tensor> inputs, const Passes& passes);
   bool accepts(std::span<const Tensor> inputs) const;
 
-  // Calls that a plan runs as one step all have the same `label`.
-  PathSet::Added add(RecordedPath recorded, size_t label);
+  // Calls that a plan runs as one step all have the same `label`. False as for `PathSet::add`.
+  bool add(RecordedPath recorded, size_t label);
 
   // The outputs, with their history, for inputs that it accepts. Nothing, and nothing done, if they
   // lead off its paths.

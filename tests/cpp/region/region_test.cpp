@@ -17,7 +17,7 @@ Tensor call(Region& region, const Tensors& inputs) {
   if (const auto result = region.run(inputs)) return result->outputs[0];
   PathRecorder recorder(inputs);
   const Tensors outputs = {halved(inputs[0], inputs[1])};
-  EXPECT_EQ(region.add(recorder.finish(outputs).value(), 0), PathSet::Added::New);
+  EXPECT_TRUE(region.add(recorder.finish(outputs).value(), 0));
   return outputs[0];
 }
 
@@ -69,9 +69,9 @@ TEST(Region, PathsThatPartWithoutACheckDoNotFit) {
     EXPECT_EQ(static_cast<bool>(sum(outputs[0]) > limit), limit < 0);
     return region.add(recorder.finish(outputs).value(), 0);
   };
-  EXPECT_EQ(add(2, -1), PathSet::Added::New);
-  EXPECT_EQ(add(2, -1), PathSet::Added::Known);
-  EXPECT_EQ(add(3, 100), PathSet::Added::Misfit);
+  EXPECT_TRUE(add(2, -1));
+  EXPECT_FALSE(add(2, -1));
+  EXPECT_FALSE(add(3, 100));
 }
 
 TEST(Window, TellsInterleavedViewsApart) {

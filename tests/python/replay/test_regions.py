@@ -109,11 +109,13 @@ def test_an_operand_that_an_arm_ignores_gets_no_gradient():
     def build(decorate):
         @decorate
         def pick(v, root):
-            return root * 2 if v > 0 else v * 2
+            return root * 2 if v > 0.5 else v * 2
 
         return lambda x: torch.stack([pick(row[0], row[0].sqrt()) for row in x])
 
+    positive_at_first = lambda seed: (rows(seed).abs() * (rows(seed + 1).sign() if seed > 6 else 1)).detach()
     assert agreed(build).mode == "replay"
+    agreed(build, lambda seed: positive_at_first(seed).requires_grad_())
 
 
 def test_a_parameter_that_no_call_uses_gets_none():
@@ -124,6 +126,36 @@ def test_a_parameter_that_no_call_uses_gets_none():
 
     make = lambda seed: rows(seed) if seed < 6 else (rows(seed) * 0.1).detach().requires_grad_()
     agreed(each_row(gated), make, [rare])
+
+
+def test_arms_with_weights_of_their_own_share_a_backward_plan():
+    first, second = (torch.randn(3, 3, requires_grad=True) for _ in range(2))
+
+    def routed(v):
+        return (first @ v).tanh() if v[0] > 0 else (second @ v).sin()
+
+    def make(seed):
+        x = rows(seed).detach()
+        return (x.abs() if seed == 8 else x).requires_grad_()
+
+    explanation = agreed(each_row(routed), make, [first, second])
+    assert explanation.mode == "replay"
+    assert 0 < explanation.backward_steps < 20
+
+
+def test_a_custom_backward_never_runs_for_an_arm_that_was_not_taken():
+    class Ones(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, v: v * 1)
+        backward = staticmethod(lambda ctx, grad: torch.ones_like(grad))
+
+    def build(decorate):
+        @decorate
+        def pick(v, other):
+            return other * 2 if v[0] > 0 else v * 2
+
+        return lambda x: torch.stack([pick(row, Ones.apply(row)) for row in x])
+
+    assert agreed(build).mode == "replay"
 
 
 def test_a_path_that_comes_late_is_added():
@@ -187,7 +219,13 @@ def test_regions_nest():
 
         return lambda x: torch.stack([outer(row) for row in x])
 
-    assert agreed(build, calls=30).mode == "replay"
+    def make(seed):
+        return (rows(seed).detach() * min(0.2 + seed / 8, 2)).requires_grad_()
+
+    explanation = agreed(build, make, calls=40)
+    assert explanation.mode == "replay"
+    assert explanation.replays > 20
+    assert paths(explanation) == {"outer": 2, "shrink": 5}
 
 
 @pytest.mark.parametrize(
