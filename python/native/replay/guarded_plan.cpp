@@ -184,7 +184,9 @@ Reason GuardedPlan::make_replayer(Recording& recording, const Survey& survey,
   backward_watch_ = std::make_shared<BackwardWatch>(survey.functions);
   std::vector<nb::object> generators = survey.generators;
   generators.push_back(nb::borrow(known().default_generator));
-  options.watch_backward = [watch = backward_watch_](const auto& sweep) { return watch->watch(sweep); };
+  options.watch_backward = [watch = backward_watch_](const auto& sweep) {
+    return watch->watch(sweep);
+  };
   options.around_run = [generators](const auto& run, bool large, bool has_effects) {
     return run_plan(generators, run, large, has_effects);
   };
@@ -226,8 +228,7 @@ GuardedPlan::Outcome GuardedPlan::replay(Call& call, const Invocation& invocatio
   if (!outputs) {
     const std::string site = describe_site(replayer_->miss_site());
     return {{},
-            because(replayer_->miss() + (site.empty() ? site : " at " + site),
-                    kKeepInTensors),
+            because(replayer_->miss() + (site.empty() ? site : " at " + site), kKeepInTensors),
             true};
   }
   nb::list natives;

@@ -68,7 +68,8 @@ class GuardedPlan {
   Reason take_inputs(Call& call, const Survey& survey, std::vector<Tensor>& tensors);
   Reason find_changed_input(Call& call, const Survey& survey) const;
   Reason take_results(const Survey& survey, nb::handle result, TemplateMaker& maker);
-  Reason make_replayer(Recording& recording, const Survey& survey, std::span<const Tensor> outputs, ReplayOptions options);
+  Reason make_replayer(Recording& recording, const Survey& survey, std::span<const Tensor> outputs,
+                       ReplayOptions options);
 
   StateGuard guard_;
   Ambient ambient_ = Ambient::now();

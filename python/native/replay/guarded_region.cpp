@@ -104,12 +104,13 @@ Reason GuardedRegion::find_impurity(const Match& match, const Census& ran) const
   return survey_.find_unreached(ran);
 }
 
-void GuardedRegion::add_path(region::PathRecorder& recorder, TemplateMaker& maker, Recorded& recorded) {
+void GuardedRegion::add_path(region::PathRecorder& recorder, TemplateMaker& maker,
+                             Recorded& recorded) {
   std::optional<region::RecordedPath> path = recorder.finish(maker.outputs());
   if (!path) {
- recorded.refusal = because(recorder.refusal());
- return;
-}
+    recorded.refusal = because(recorder.refusal());
+    return;
+  }
   auto shape = std::make_shared<const ResultTemplate>(std::move(maker).finish());
   const auto is_same = [&](const auto& other) { return other->is_like(*shape); };
   const size_t label = std::ranges::find_if(templates_, is_same) - templates_.begin();

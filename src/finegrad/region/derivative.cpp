@@ -118,7 +118,7 @@ Tensors Derivative::record(Sweeps& sweeps, const FunctionContext& context,
   Tensors copies;
   for (const Tensor& x : operands) copies.push_back(copy_as(x, Layout::contiguous(x.shape())));
   const Padding serves_exact_sweeps_too(false);
-  
+
   PathRecorder recorder(copies);
   Tensors gradients = sweep(context, copies);
   Tensors outputs;
@@ -136,7 +136,7 @@ Tensors Derivative::record(Sweeps& sweeps, const FunctionContext& context,
   outputs.push_back(constant(position, DType::Int64));
   std::optional<RecordedPath> path = recorder.finish(outputs);
   // These paths are out of date once a region inside them has more of its own.
-  if (!path ||  !sweeps.paths.add(std::move(*path), 0)) {
+  if (!path || !sweeps.paths.add(std::move(*path), 0)) {
     sweeps.paths = PathSet(passes_);
     ++sweeps.restarts;
   }
@@ -172,7 +172,8 @@ Tensors Derivative::backward(const FunctionContext& context) {
   std::shared_ptr<Sweeps>& entry = sweeps_[choice];
   if (!entry) {
     entry = std::make_shared<Sweeps>(Sweeps{PathSet(passes_), context.needs_grad, {}});
-    for (size_t i = 0; i < reachable_.size(); ++i) entry->gives[i] = entry->gives[i] && reachable_[i];
+    for (size_t i = 0; i < reachable_.size(); ++i)
+      entry->gives[i] = entry->gives[i] && reachable_[i];
   }
   // An op that the host runs may let another thread add a path.
   const std::shared_ptr<Sweeps> sweeps = entry;
@@ -180,7 +181,7 @@ Tensors Derivative::backward(const FunctionContext& context) {
     return replayed(*sweeps, std::move(result->outputs));
   }
   const bool is_closed = sweeps->restarts == kMostRestarts || sweeps->paths.is_full();
- return is_closed ? sweep(context, operands) : record(*sweeps, context, operands);
+  return is_closed ? sweep(context, operands) : record(*sweeps, context, operands);
 }
 
 }  // namespace finegrad::region

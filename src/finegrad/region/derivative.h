@@ -32,7 +32,7 @@ class Derivative final : public Function {
   // is asked for and that some path can reach, and then its position in `reached`.
   struct Sweeps {
     PathSet paths;
- std::vector<bool> gives; // for each input
+    std::vector<bool> gives;                 // for each input
     std::vector<std::vector<bool>> reached;  // which inputs really get one
     int restarts = 0;
   };

@@ -30,7 +30,6 @@ class PathSet {
     std::vector<Tensor> outputs;  // without history
     Tensor path;                  // its number, as an int64
   };
-  
 
   explicit PathSet(const Passes& passes) : passes_(passes) {}
 

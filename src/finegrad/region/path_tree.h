@@ -43,8 +43,6 @@ class PathTree {
  private:
   class Builder;
 
-  
-
   std::vector<std::shared_ptr<const Path>> paths_;
   Passes passes_;
   TreeNode root_;

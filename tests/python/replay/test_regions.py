@@ -217,7 +217,7 @@ def test_regions_nest():
         def outer(v):
             return inner(v) if v[0] > 0 else inner(v * 2) + 1
 
-        return lambda x: torch.stack([outer(row) for row in x])
+        return lambda x: torch.stack([inner(row) + outer(row) for row in x])
 
     def make(seed):
         return (rows(seed).detach() * min(0.2 + seed / 8, 2)).requires_grad_()
