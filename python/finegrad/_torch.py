@@ -134,6 +134,7 @@ COMPILER_CHOICE = ("torch._dynamo.eval_frame", "_callback_from_stance")
 
 # These are swapped from within.
 module_call = Module._wrapped_call_impl
+module_setattr = Module.__setattr__
 new_parameter = Parameter.__new__
 function_apply = vars(Function)["apply"]
 TENSOR_METHODS = [*vars(_C.TensorBase).values(), Tensor._make_subclass]

@@ -5,6 +5,7 @@
 #include "finegrad/ops/function.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
+#include "finegrad/tensor/pool_vector.h"
 #include "native/call/encoded.h"
 #include "native/call/fallback.h"
 #include "native/call/regions.h"
@@ -50,7 +51,7 @@ Objects items_or_none(const nb::object& sequence) {
 struct Ends {
   Objects inputs;
   Objects outputs;
-  Tensors values;  // of the outputs; undefined for those that get no history
+  PoolVector<Tensor> values;  // of the outputs; undefined for those that get no history
 };
 
 // A value that forward left for backward.
@@ -66,7 +67,7 @@ struct Kept {
 struct Attribute {
   nb::object name;
   PyTypeObject* container;  // null for a tensor
-  std::vector<Kept> values;
+  PoolVector<Kept> values;
 };
 
 class PythonFunction : public Function {
@@ -75,7 +76,7 @@ class PythonFunction : public Function {
       : type_(nb::borrow(type)), context_(std::move(context)), is_traced_(is_tracing()) {
     ++Regions::custom_nodes;
     if (Regions::current != nullptr) regions_ = Regions::current->weak_from_this();
-    for (PyObject* input : inputs) is_tensor_input_.push_back(is_tensor(input));
+    for (PyObject* input : inputs) is_tensor_input_.push_back(is_tensor(input) ? 1 : 0);
     for (PyObject* output : outputs) {
       const Tensor* value = tensor_of(output);
       outputs_.push_back(value ? std::optional(OutputSpec{value->shape(), value->dtype()})
@@ -88,9 +89,9 @@ class PythonFunction : public Function {
   }
 
   // Moves the context's tensors into `saved`, so that this can serve later calls.
-  void lift(nb::handle attributes, const Ends& ends, Tensors& saved) {
+  void lift(nb::handle attributes, const Ends& ends, PoolVector<Tensor>& saved) {
     const auto keep_all = [&](Objects objects) {
-      std::vector<Kept> values;
+      PoolVector<Kept> values;
       for (PyObject* object : objects) values.push_back(keep(object, ends, saved));
       return values;
     };
@@ -131,7 +132,7 @@ class PythonFunction : public Function {
     if (is_traced_ && context_) attributes.attr("update")(context_.attr("__dict__"));
     for (const Attribute& attribute : attributes_)
       attributes[attribute.name] = restore(attribute, context);
-    std::vector<nb::object> held = {ctx};
+    PoolVector<nb::object> held = {ctx};
     const bool materialize = is_true(ctx.attr(FINEGRAD_NAME("materialize_grads")));
     for (size_t i = 0; i < outputs_.size(); ++i) held.push_back(gradient(context, i, materialize));
     const nb::object result = run_backward(held);
@@ -140,7 +141,7 @@ class PythonFunction : public Function {
   }
 
  private:
-  Kept keep(PyObject* object, const Ends& ends, Tensors& saved) const {
+  Kept keep(PyObject* object, const Ends& ends, PoolVector<Tensor>& saved) const {
     Kept kept;
     const Tensor* value = tape_value_of(object);
     if (encoding_of(object) != nullptr) kept.model = nb::borrow(unwrapped(object));
@@ -209,7 +210,7 @@ class PythonFunction : public Function {
   nb::object call_backward(std::span<const nb::object> held) const {
     nb::object function = type_.attr(FINEGRAD_NAME("backward"));
     if (function.is(known.default_backward)) function = type_.attr(FINEGRAD_NAME("vjp"));
-    std::vector<PyObject*> values;
+    PoolVector<PyObject*> values;
     for (const nb::object& value : held) values.push_back(value.ptr());
     const Arguments arguments{values.data(), values.size(), nullptr};
     if (modes.grad_enabled && PyFunction_Check(function.ptr()) &&
@@ -230,7 +231,7 @@ class PythonFunction : public Function {
     Tensors gradients(count);
     for (size_t i = 0; i < count; ++i) {
       if (given[i] == Py_None) continue;
-      if (!is_tensor_input_[i]) {
+      if (is_tensor_input_[i] == 0) {
         fail("function ", name(), "Backward returned a gradient different than None at position ",
              i + 1, ", but the corresponding forward input was not a Variable");
       }
@@ -247,9 +248,9 @@ class PythonFunction : public Function {
   nb::object context_;  // null if it holds nothing else
   std::weak_ptr<Regions> regions_;
   bool is_traced_;
-  std::vector<bool> is_tensor_input_;
-  std::vector<std::optional<OutputSpec>> outputs_;
-  std::vector<Attribute> attributes_;
+  PoolVector<uint8_t> is_tensor_input_;
+  PoolVector<std::optional<OutputSpec>> outputs_;
+  PoolVector<Attribute> attributes_;
 };
 
 bool needs_gradient(PyObject* object) {
@@ -259,8 +260,8 @@ bool needs_gradient(PyObject* object) {
 
 bool is_unheld(PyObject* object) { return is_tensor(object) && tensor_of(object) == nullptr; }
 
-Tensors tensors_of(Objects objects) {
-  Tensors tensors;
+PoolVector<Tensor> tensors_of(Objects objects) {
+  PoolVector<Tensor> tensors;
   tensors.reserve(objects.size());
   for (PyObject* object : objects) {
     const Tensor* value = tensor_of(object);
@@ -273,7 +274,7 @@ nb::object call_forward(nb::handle type, nb::handle context, const Arguments& ar
   const nb::object forward = type.attr(FINEGRAD_NAME("forward"));
   const nb::object setup = type.attr(FINEGRAD_NAME("setup_context"));
   if (setup.is(known.default_setup)) {
-    std::vector<PyObject*> values(arguments.values, arguments.values + arguments.count);
+    PoolVector<PyObject*> values(arguments.values, arguments.values + arguments.count);
     values[0] = context.ptr();
     return call_with(forward, {values.data(), values.size(), nullptr});
   }
@@ -327,7 +328,8 @@ nb::object record(nb::handle type, const nb::object& context, Objects inputs, Py
   }
   Tensors recorded(outputs.size());
   if (is_recorded) {
-    auto function = std::make_shared<PythonFunction>(type, context, inputs, outputs);
+    auto function = std::allocate_shared<PythonFunction>(PoolAllocator<PythonFunction>(), type,
+                                                         context, inputs, outputs);
     Ends ends{inputs, outputs, tensors_of(outputs)};
     for (size_t i = 0; i < outputs.size(); ++i) {
       Tensor& value = ends.values[i];
@@ -336,7 +338,7 @@ nb::object record(nb::handle type, const nb::object& context, Objects inputs, Py
       if (value.defined() && contains(items_or_none(dirty), outputs[i]))
         value = clone(detach(value));
     }
-    Tensors saved;
+    PoolVector<Tensor> saved;
     function->lift(attributes, ends, saved);
     if (is_tracing()) mark_site();
     recorded = record_function(std::move(function), tensors_of(inputs), ends.values, saved);

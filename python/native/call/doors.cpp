@@ -303,6 +303,7 @@ void add_base_apply() {
 
 void load_pointer_swaps() {
   add_function<call_module>(find("module_call"));
+  add_function<set_module_attribute>(find("module_setattr"));
   add_function<leave_to_pytorch>(find("new_parameter"));
   doors.pointers.push_back(class_method_swap(find("function_apply"), apply_function));
   add_base_apply();

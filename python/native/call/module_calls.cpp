@@ -8,7 +8,7 @@ namespace {
 
 // These last as long as the process.
 struct Known {
-  nb::handle global_hooks, module_call_impl, module_getattr;
+  nb::handle module_type, global_hooks, module_call_impl, module_getattr;
   getattrofunc module_lookup = nullptr;
   nb::handle member_kinds[3];
   nb::handle hook_kinds[4];  // the first two are on the backward pass
@@ -89,11 +89,31 @@ PyObject* plain_forward(PyObject* module) {
   return forward != nullptr && PyFunction_Check(forward) ? forward : nullptr;
 }
 
+// Whether `Module.__setattr__` would register nothing, and pass the store on to `object`.
+bool is_plain_store(PyObject* module, PyObject* name, PyObject* value) {
+  const bool is_plain_value =
+      is_native(value)
+          ? as_native(value)->real == nullptr && as_native(value)->dict == nullptr
+          : value == Py_None || PyTuple_CheckExact(value) || PyList_CheckExact(value) ||
+                PyLong_CheckExact(value) || PyFloat_CheckExact(value);
+  if (!is_plain_value || !PyUnicode_CheckExact(name) ||
+      Py_TYPE(module)->tp_getattro != module_attribute ||
+      !known.module_type.is(items_of(Py_TYPE(module)->tp_mro).last(2)[0])) {
+    return false;
+  }
+  const nb::object attributes = own(PyObject_GenericGetDict(module, nullptr));
+  return std::ranges::all_of(known.member_kinds, [&](nb::handle kind) {
+    PyObject* members = entry(attributes, kind);
+    return members != nullptr && PyDict_CheckExact(members) && entry(members, name) == nullptr;
+  });
+}
+
 }  // namespace
 
 void load_module_calls() {
   const nb::object module = pytorch.module.attr("Module");
-  known = {nb::getattr(pytorch.module, "GLOBAL_MODULE_HOOKS").release(),
+  known = {nb::getattr(pytorch.module, "Module").release(),
+           nb::getattr(pytorch.module, "GLOBAL_MODULE_HOOKS").release(),
            nb::getattr(module, "_call_impl").release(),
            nb::getattr(module, "__getattr__").release(),
            as_type(module)->tp_getattro,
@@ -119,6 +139,19 @@ nb::object call_module(nb::handle original, const Arguments& arguments) {
     return call_with(original, arguments);
   }
   return call_with(nb::getattr(module, FINEGRAD_NAME("forward")), without_first(arguments));
+}
+
+nb::object set_module_attribute(nb::handle original, const Arguments& arguments) {
+  // A census must see the original run, so that a plan guards it.
+  const bool is_plain =
+      active != nullptr && arguments.count == 3 && arguments.keywords == nullptr &&
+      PyThreadState_Get()->c_tracefunc == nullptr &&
+      is_plain_store(arguments.values[0], arguments.values[1], arguments.values[2]);
+  if (!is_plain) return call_with(original, arguments);
+  if (PyObject_GenericSetAttr(arguments.values[0], arguments.values[1], arguments.values[2]) != 0) {
+    throw nb::python_error();
+  }
+  return nb::none();
 }
 
 void restore_module_lookups() {

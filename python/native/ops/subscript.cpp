@@ -8,7 +8,7 @@ namespace finegrad::python {
 namespace {
 
 // Reads an int. Outside a trace, which must see it as a value, a native 0-d integer tensor is one.
-bool parse_position(PyObject* key, int64_t& out) {
+[[gnu::always_inline]] inline bool parse_position(PyObject* key, int64_t& out) {
   if (PyLong_CheckExact(key)) return parse_long(key, out);
   if (!is_native(key) || is_tracing()) return false;
   const Tensor& at = as_native(key)->value;
@@ -18,7 +18,8 @@ bool parse_position(PyObject* key, int64_t& out) {
 }
 
 // Adds to `delta` the offset of `key` along dimension `dim`; false if it is no position there.
-bool step_to(const LayoutData& layout, int dim, PyObject* key, int64_t& delta) {
+[[gnu::always_inline]] inline bool step_to(const LayoutData& layout, int dim, PyObject* key,
+                                           int64_t& delta) {
   int64_t at = 0;
   if (dim >= layout.rank() || !parse_position(key, at)) return false;
   if (at < 0) at += layout.sizes[dim];

@@ -32,6 +32,7 @@ constexpr size_t kReserved = 2048;
   for (uint32_t next = 0; next < count; ++next) {
     Entry& entry = entries_[next];
     Node& node = *entry.node;
+    node.prefetch_older();
     entry.has_extras = node.extras != nullptr;
     if (node.edge_count == 0 || node.order < horizon) {
       sequence_.push_back(static_cast<int32_t>(next));

@@ -6,6 +6,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/pool_vector.h"
 
 namespace finegrad {
 namespace {
@@ -19,7 +20,7 @@ struct FunctionCall : Payload {
 
   std::shared_ptr<Function> function;
   size_t output_count = 0;
-  std::vector<Source> sources;
+  PoolVector<Source> sources;
 };
 
 // The edge to the hub keeps the output's position as its offset.
@@ -44,8 +45,8 @@ Tensor as_output(const Tensor& values, Node& hub, int64_t position) {
           values.offset()};
 }
 
-std::vector<Tensor> unpack(const Backward& b, const FunctionCall& call) {
-  std::vector<Tensor> saved(call.sources.size());
+PoolVector<Tensor> unpack(const Backward& b, const FunctionCall& call) {
+  PoolVector<Tensor> saved(call.sources.size());
   for (size_t i = 0; i < saved.size(); ++i) {
     if (!b.node.saved()[i].storage) continue;
     const auto [input, output] = call.sources[i];
@@ -120,7 +121,7 @@ std::vector<Tensor> record_function(std::shared_ptr<Function> function,
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (needs_grad(inputs[i])) hub->edges()[i] = inputs[i].edge();
   }
-  auto call = std::make_shared<FunctionCall>();
+  auto call = std::allocate_shared<FunctionCall>(PoolAllocator<FunctionCall>());
   call->function = std::move(function);
   call->output_count = outputs.size();
   call->sources.resize(saved.size());

@@ -9,7 +9,7 @@ namespace finegrad {
 
 constinit thread_local Modes modes = {};
 constinit std::atomic<uint64_t> node_clock = 0;
-constinit thread_local const void* recent_nodes[kLookBack] = {};
+constinit std::atomic<const void*> recent_nodes[kLookBack] = {};
 
 uint64_t Node::now() { return tick(); }
 

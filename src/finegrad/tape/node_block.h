@@ -13,8 +13,8 @@ namespace finegrad {
 extern constinit std::atomic<uint64_t> node_clock;
 
 // The newest nodes, by their order. They may be dead.
-inline constexpr size_t kLookBack = 8;
-extern constinit thread_local const void* recent_nodes[kLookBack];
+inline constexpr size_t kLookBack = 128;
+extern constinit std::atomic<const void*> recent_nodes[kLookBack];
 
 // A locked add costs as much as a short kernel, and a process with one thread needs none.
 inline uint64_t tick() {
@@ -36,7 +36,9 @@ inline size_t node_bytes(size_t edges, size_t saved) {
   node->saved_count = static_cast<uint32_t>(saved);
   node->rule = &rule;
   node->order = order;
-  if (const void* older = std::exchange(recent_nodes[order % kLookBack], node)) node->older = older;
+  std::atomic<const void*>& recent = recent_nodes[order % kLookBack];
+  if (const void* older = recent.load(std::memory_order_relaxed)) node->older = older;
+  recent.store(node, std::memory_order_relaxed);
   return node;
 }
 

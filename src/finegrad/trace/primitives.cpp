@@ -161,8 +161,11 @@ Scalar identity_of(Write write, DType dtype) {
 void run_index(std::string_view op, const View& out, const View& indices, const Bound& bound) {
   auto* offsets = reinterpret_cast<int64_t*>(out.data());
   const int64_t lowest = bound.wraps ? -bound.size : 0;
+  const std::byte* data = indices.storage->data;
+  const bool is_wide = indices.dtype() == DType::Int64;
   for_each_offset(indices.layout->sizes, indices.layout->strides, indices.offset, [&](int64_t at) {
-    const auto index = Scalar::load(indices.storage->at(at), indices.dtype()).as<int64_t>();
+    const int64_t index = is_wide ? reinterpret_cast<const int64_t*>(data)[at]
+                                  : reinterpret_cast<const int32_t*>(data)[at];
     if (index < lowest || index >= bound.size) {
       // Code that catches this has branched on the index.
       if (recorder != nullptr) trace_check(indices);

@@ -88,6 +88,30 @@ def test_lgamma_has_accurate_derivatives_of_higher_orders():
         torch.testing.assert_close(got, want if order else x.digamma(), rtol=1e-12, atol=0)
 
 
+def test_a_store_on_a_module_goes_where_pytorch_puts_it():
+    class Logging:
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            super().__setattr__("last", name)
+
+    class Mixed(nn.Identity, Logging):
+        pass
+
+    def f(x):
+        layer, mixed = nn.Linear(3, 3), Mixed()
+        layer.register_buffer("count", x.detach())
+        layer(mixed(x))
+        layer.state, layer.count, layer.bias, mixed.state = x * 2, x * 3, None, x * 4
+        layer.extra = nn.Buffer(x * 5)
+        with pytest.raises(TypeError):
+            layer.weight = x * 2
+        names = [name for name in ("state", "count", "bias", "extra") if name in vars(layer)]
+        return names, layer.state, list(layer.buffers()), mixed.last
+
+    x = torch.randn(3)
+    assert_same(finegrad.jit(f, replay=False)(x), f(x))
+
+
 def test_a_module_call_follows_changes_made_between_calls():
     def f(x):
         layer = nn.Identity()
