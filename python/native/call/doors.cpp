@@ -160,6 +160,10 @@ nb::object is_instance(nb::handle original, const Arguments& arguments) {
   if (values[1] == reinterpret_cast<PyObject*>(native_tensor_type))
     values[1] = pytorch.tensor_type.ptr();
   if (is_native(values[0])) {
+    // A class such as `nn.Buffer` knows its instances by an attribute.
+    if (as_native(values[0])->dict != nullptr && is_true(call_with(original, arguments))) {
+      return nb::borrow(Py_True);
+    }
     values[0] =
         items_of(doors.stand_ins.ptr())[static_cast<int>(as_native(values[0])->value.dtype())];
   }

@@ -4,6 +4,7 @@
 #include "finegrad/ops/ordering.h"
 #include "finegrad/ops/statistics.h"
 #include "native/ops/table.h"
+#include "native/ops/warning.h"
 
 namespace finegrad::python {
 namespace {
@@ -49,7 +50,7 @@ Tensor functional(In x, std::optional<int64_t> dim, int64_t level, MaybeDType dt
       "Implicit dimension choice for " + std::string(kName) +
       " has been deprecated. Change the call to include dim=X as an argument.";
   Tensor result = along<kScan>(x, x.rank() == 2 || x.rank() > 3 ? 1 : 0, dtype);
-  if (PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), level - 1) != 0) throw nb::python_error();
+  warn_as_pytorch(warning, level - 1);
   return result;
 }
 

@@ -75,6 +75,18 @@ def test_softmax_without_a_dimension_warns_at_the_users_line():
     assert caught[0].filename == __file__
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_warning_that_becomes_an_error_raises_in_place_of_a_replay():
+    f = finegrad.jit(lambda x: [F.log_softmax(row) for row in x])
+    for _ in range(CALLS_TO_REPLAY):
+        with pytest.warns(UserWarning, match="log_softmax") as caught:
+            f(torch.ones(2, 3))
+        assert len(caught) == 2
+    assert finegrad.explain(f).mode == "replay"
+    with pytest.raises(UserWarning, match="log_softmax"):
+        f(torch.ones(2, 3))
+
+
 def test_lgamma_has_accurate_derivatives_of_higher_orders():
     def derivatives(x):
         found = [x.lgamma()]
