@@ -3,6 +3,7 @@
 #include "finegrad/kernels/matmul.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "finegrad/kernels/blas.h"
 #include "finegrad/kernels/scalar_math.h"
@@ -204,6 +205,40 @@ void in_blocks(const Product<T>& whole) {
   }
 }
 
+// A copy of a matrix's rows with gaps between them, unless they are no trouble where they lie.
+class SpacedRows {
+ public:
+  SpacedRows(const Matrix& matrix, int64_t rows, int64_t columns, int threads) : matrix_(matrix) {
+    if (matrix.column_stride != 1 || matrix.row_stride % kCollidingStride != 0) return;
+    const int64_t stride = (columns + 31) / 32 * 32 + 16;
+    buffer_.emplace(static_cast<size_t>(rows * stride) * sizeof(float));
+    matrix_ = {buffer_->data(), stride, 1};
+    parallel_for(rows, threads, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        pack<float>(from<float>(matrix_, row, 0).data, from<float>(matrix, row, 0), 1, columns);
+      }
+    });
+  }
+
+  const Matrix& matrix() const { return matrix_; }
+
+ private:
+  // Rows that are a multiple of this apart compete for a few sets of the cache.
+  static constexpr int64_t kCollidingStride = 512;
+
+  Matrix matrix_;
+  std::optional<pool::Buffer> buffer_;
+};
+
+// Where the rows of `b` are contiguous, oneDNN walks down both factors without packing them.
+void in_onednn(const Product<float>& p, int threads) {
+  const auto [m, n, k] = p.shape;
+  if (p.b.column_stride != 1) return onednn_product(p.shape, p.out, p.a, p.b, p.add, threads > 1);
+  const SpacedRows a(transposed(p.a), k, m, threads);
+  const SpacedRows b(p.b, k, n, threads);
+  onednn_product(p.shape, p.out, transposed(a.matrix()), b.matrix(), p.add, threads > 1);
+}
+
 void in_eigen(const Product<double>& p) { eigen_product(p.shape, p.out, p.a, p.b, p.add); }
 
 template <class T>
@@ -222,7 +257,7 @@ void run_large(const Product<T>& p, int threads) {
     return run_large(p.with_packed_b(buffer), threads);
   }
   if constexpr (std::is_same_v<T, float>) {
-    onednn_product(p.shape, p.out, p.a, p.b, p.add, threads > 1);
+    in_onednn(p, threads);
   } else {
     share(p, threads, in_eigen);
   }

@@ -147,3 +147,14 @@ def test_parts_of_any_layout_and_dtype_are_joined():
         return torch.cat(parts, 1), torch.stack(parts[:4], 2), torch.stack([x[0, 0, 0]] * 3)
 
     assert_like_pytorch(f, normal(2, 3, 4), normal(2, 3, 4, dtype=torch.float32))
+
+
+def test_a_large_layer_whose_widths_are_powers_of_two(two_threads):
+    def f(x, weight, seed):
+        y = F.linear(x, weight)
+        return y, torch.autograd.grad(y, (x, weight), seed)
+
+    # Small whole numbers make every sum exact.
+    x, weight = (normal(rows, 512, dtype=torch.float32).round() for rows in (33, 512))
+    arguments = x.requires_grad_(), weight.requires_grad_(), x.detach().flip(0)
+    assert_same(finegrad.jit(f)(*arguments), f(*arguments), rtol=0, atol=0)
