@@ -1,13 +1,12 @@
 #include "finegrad/region/lane_run.h"
 
 #include <cstring>
-#include <deque>
 #include <numeric>
 
 #include "finegrad/exec/run.h"
 #include "finegrad/kernels/threads.h"
 #include "finegrad/tensor/error.h"
-#include "finegrad/tensor/pool.h"
+#include "finegrad/tensor/pool_vector.h"
 
 namespace finegrad::region {
 namespace {
@@ -16,34 +15,43 @@ namespace {
 constexpr int64_t kFrameBytes = 256 << 10;
 constexpr int64_t kFewestLanes = 16;
 constexpr int64_t kMostLanes = 1024;
+constexpr int64_t kLine = 64;
 
-using Lanes = std::span<const int64_t>;
+using Lanes = std::span<const int32_t>;
 
-// to[i * to_stride] = from[position(i)]
-template <class Position>
-void copy(DType dtype, std::byte* to, int64_t to_stride, const std::byte* from, int64_t count,
-          const Position& position) {
-  with_type(dtype, [&]<class T>(T) {
-    for (int64_t i = 0; i < count; ++i) {
-      std::memcpy(to + i * to_stride * sizeof(T), from + position(i) * sizeof(T), sizeof(T));
+// Elements at a stride.
+struct Row {
+  std::byte* data;
+  int64_t stride;
+};
+
+// For each i below `count`, copies the `slot.size` elements of `from(i)` to `to(i)`.
+template <class To, class From>
+void copy_rows(const Slot& slot, size_t count, const To& to, const From& from) {
+  const auto copy = [&]<class T>(T) {
+    for (size_t i = 0; i < count; ++i) {
+      const Row target = to(i);
+      const Row source = from(i);
+      if (slot.size > 1 && target.stride == 1 && source.stride == 1) {
+        std::memcpy(target.data, source.data, slot.size * sizeof(T));
+        continue;
+      }
+      for (int64_t k = 0; k < slot.size; ++k) {
+        std::memcpy(target.data + k * target.stride * sizeof(T),
+                    source.data + k * source.stride * sizeof(T), sizeof(T));
+      }
     }
-  });
-}
-
-void copy(DType dtype, std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
-          int64_t count) {
-  if (count > 1 && to_stride == 1 && from_stride == 1) {
-    std::memcpy(to, from, count * size_of(dtype));
-  } else {
-    copy(dtype, to, to_stride, from, count, [&](int64_t i) { return i * from_stride; });
-  }
+  };
+  const int64_t item = size_of(slot.dtype);
+  item == 4 ? copy(int32_t{}) : item == 8 ? copy(int64_t{}) : copy(int8_t{});
 }
 
 // For each element of `dense`, its offset under `layout`. Empty if they lie alike.
-std::vector<int64_t> offsets_in(const LayoutData& layout, const LayoutData& dense) {
-  std::vector<int64_t> offsets;
-  if (layout.strides == dense.strides || dense.numel <= 1) return offsets;
-  std::vector<int64_t> places;
+PoolVector<int64_t> offsets_in(const LayoutData& layout, const LayoutData& dense) {
+  PoolVector<int64_t> offsets;
+  if (dense.numel <= 1 || layout.strides == dense.strides) return offsets;
+  PoolVector<int64_t> places;
+  places.reserve(dense.numel);
   for_each_offset(dense.sizes, dense.strides, 0, [&](int64_t at) { places.push_back(at); });
   offsets.resize(places.size());
   const int64_t* next = places.data();
@@ -51,6 +59,7 @@ std::vector<int64_t> offsets_in(const LayoutData& layout, const LayoutData& dens
   return offsets;
 }
 
+// Lanes are counted from the first of the group that is running.
 class LaneRun {
  public:
   LaneRun(const PathTree& tree, int64_t group_size, std::span<const LaneArray> inputs,
@@ -59,125 +68,138 @@ class LaneRun {
         inputs_(inputs),
         destination_(destination),
         frames_(group_size * tree.frame_bytes()) {
+    offsets_.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
-      shared_.push_back(inputs[i].stride == 0 && inputs[i].table == nullptr);
+      shared_.push_back(inputs[i].stride == 0 && inputs[i].table == nullptr ? 1 : 0);
       offsets_.push_back(offsets_in(*inputs[i].first.layout, *tree.root().path().inputs[i]));
     }
   }
 
   bool run(int64_t begin, int64_t end) {
     first_ = begin;
-    std::vector<int64_t> lanes(end - begin);
-    std::iota(lanes.begin(), lanes.end(), begin);
+    PoolVector<int32_t> lanes(end - begin);
+    std::iota(lanes.begin(), lanes.end(), 0);
     return visit(tree_.root(), lanes);
   }
 
  private:
-  // One node's calls, while they pass through it.
-  struct Visit {
-    const TreeNode& node;
-    std::span<const LaneArray> outputs;          // at a leaf
-    std::vector<std::vector<int64_t>> children;  // the lanes that go on to each
-  };
-
-  bool visit(const TreeNode& node, Lanes lanes) {
-    Visit here{node, {}, std::vector<std::vector<int64_t>>(node.children.size())};
-    if (node.children.empty()) here.outputs = destination_(node.path());
-    while (!lanes.empty()) {
-      const int64_t size = node.segment->block_size(std::ssize(lanes));
-      const Lanes block = lanes.first(std::min(size, std::ssize(lanes)));
-      if (!run_block(here, block, size)) return false;
-      lanes = lanes.subspan(block.size());
+  bool visit(const TreeNode& node, std::span<int32_t> lanes) {
+    if (node.children.empty()) outputs_ = destination_(node.path());
+    for (Lanes rest = lanes; !rest.empty();) {
+      const int64_t size = node.segment->block_size(std::ssize(rest));
+      const Lanes block = rest.first(std::min(size, std::ssize(rest)));
+      if (!run_block(node, block, size)) return false;
+      rest = rest.subspan(block.size());
     }
-    for (size_t i = 0; i < node.children.size(); ++i) {
-      if (!here.children[i].empty() && !visit(node.children[i], here.children[i])) return false;
+    for (const TreeNode& child : node.children) {
+      const std::span<int32_t> taken = lanes.first(gather_for(child, node.results.back(), lanes));
+      lanes = lanes.subspan(taken.size());
+      if (!taken.empty() && !visit(child, taken)) return false;
     }
-    return true;
+    return node.children.empty() || lanes.empty();
   }
 
-  bool run_block(Visit& here, Lanes lanes, int64_t size) {
-    const TreeNode& node = here.node;
+  // Moves the lanes that go on to `child` to the front, and counts them.
+  size_t gather_for(const TreeNode& child, const Slot& compared, std::span<int32_t> lanes) const {
+    const std::span<const std::byte> wanted = child.condition;
+    size_t count = 0;
+    for (int32_t& lane : lanes) {
+      const std::byte* value = in_frame(compared, lane);
+      const bool goes = wanted.size() == 1 ? *value == wanted[0]
+                                           : std::equal(wanted.begin(), wanted.end(), value);
+      // Swapping two lanes that both stay changes nothing that matters, and spares a branch.
+      std::swap(lane, lanes[count]);
+      count += goes ? 1 : 0;
+    }
+    return count;
+  }
+
+  bool run_block(const TreeNode& node, Lanes lanes, int64_t size) {
     const plan::Program& program = node.segment->program(size, shared_);
-    const pool::Buffer arena(program.arena_bytes);
-    std::deque<pool::Buffer> packed;
-    std::vector<std::byte*> bases = {arena.data(), nullptr};
-    for (const FrameSlot& operand : node.operands) {
-      const bool is_input = operand.start == FrameSlot::kInput;
-      const int64_t count = is_input && shared_[operand.buffer] ? 1 : size;
-      if (count == 1 && (!is_input || offsets_[operand.buffer].empty())) {
-        bases.push_back(start_of(operand, lanes[0]));
-      } else {
-        bases.push_back(packed.emplace_back(count * node.path().bytes(operand.buffer)).data());
-        pack(node.path(), operand, lanes, count, bases.back());
-      }
+    const auto room = [&](const Slot& slot) {
+      const int64_t count = is_input(slot) && shared_[slot.buffer] != 0 ? 1 : size;
+      const bool in_place = count == 1 && (!is_input(slot) || offsets_[slot.buffer].empty());
+      return in_place ? 0 : count;
+    };
+    const auto aligned = [](int64_t bytes) { return (bytes + kLine - 1) / kLine * kLine; };
+    const auto bytes = [&](const Slot& x) { return aligned(room(x) * x.size * size_of(x.dtype)); };
+    int64_t total = aligned(program.arena_bytes);
+    for (const Slot& operand : node.operands) total += bytes(operand);
+    const pool::Buffer memory(total);
+
+    bases_.assign({memory.data(), nullptr});
+    std::byte* next = memory.data() + aligned(program.arena_bytes);
+    for (const Slot& operand : node.operands) {
+      const int64_t count = room(operand);
+      bases_.push_back(count == 0 ? start_of(operand, lanes[0]) : next);
+      if (count != 0) pack(operand, lanes, count, next);
+      next += bytes(operand);
     }
-    if (exec::run(program, bases)) return false;
-    const size_t each = program.kept.size() / size;
-    for (size_t i = 0; i < lanes.size(); ++i) {
-      const std::span<const plan::Location> kept(program.kept.data() + i * each, each);
-      if (!deliver(here, lanes[i], arena.data(), kept)) return false;
-    }
+    if (exec::run(program, bases_)) return false;
+    for (size_t i = 0; i < node.results.size(); ++i)
+      deliver(node, i, lanes, program, memory.data());
     return true;
   }
 
-  std::byte* start_of(const FrameSlot& slot, int64_t lane) const {
-    if (slot.start == FrameSlot::kInput) return inputs_[slot.buffer][lane].data;
-    return frames_.data() + (lane - first_) * tree_.frame_bytes() + slot.start;
+  static bool is_input(const Slot& operand) { return operand.start == Slot::kOutside; }
+
+  std::byte* in_frame(const Slot& slot, int64_t lane) const {
+    return frames_.data() + lane * tree_.frame_bytes() + slot.start;
   }
 
-  void pack(const Path& path, const FrameSlot& slot, Lanes lanes, int64_t count,
-            std::byte* to) const {
-    const TraceBuffer& buffer = path.trace.buffers[slot.buffer];
-    const bool is_strided = slot.start == FrameSlot::kInput && !offsets_[slot.buffer].empty();
-    for (int64_t i = 0; i < count; ++i, to += path.bytes(slot.buffer)) {
-      const std::byte* from = start_of(slot, lanes[std::min(i, std::ssize(lanes) - 1)]);
-      if (is_strided) {
-        const int64_t* offsets = offsets_[slot.buffer].data();
-        copy(buffer.dtype, to, 1, from, buffer.size, [&](int64_t k) { return offsets[k]; });
-      } else {
-        copy(buffer.dtype, to, 1, from, 1, buffer.size);
-      }
-    }
+  std::byte* start_of(const Slot& operand, int64_t lane) const {
+    return is_input(operand) ? inputs_[operand.buffer][first_ + lane].data
+                             : in_frame(operand, lane);
   }
 
-  // Stores what a lane has computed and, at a branch, sends it on its way.
-  bool deliver(Visit& here, int64_t lane, const std::byte* arena,
-               std::span<const plan::Location> kept) {
-    const TreeNode& node = here.node;
-    const Path& path = node.path();
-    const auto fetch = [&](Id id, const plan::Location& from, std::byte* to, int64_t stride) {
-      const TraceBuffer& buffer = path.trace.buffers[id];
-      copy(buffer.dtype, to, stride, arena + from.offset * size_of(buffer.dtype), from.pitch,
-           buffer.size);
+  void pack(const Slot& operand, Lanes lanes, int64_t count, std::byte* to) const {
+    const int64_t item = size_of(operand.dtype);
+    const auto source = [&](size_t i) {
+      return start_of(operand, lanes[std::min(i, lanes.size() - 1)]);
     };
-    for (size_t i = 0; i < here.outputs.size(); ++i) {
-      const Array output = here.outputs[i][lane];
-      fetch(path.outputs[i], kept[i], output.data, output.layout->strides[0]);
+    if (!is_input(operand) || offsets_[operand.buffer].empty()) {
+      return copy_rows(
+          operand, count, [&](int64_t i) { return Row{to + i * operand.size * item, 1}; },
+          [&](size_t i) { return Row{source(i), 1}; });
     }
-    if (node.children.empty()) return true;
-    for (size_t i = 0; i < node.results.size(); ++i) {
-      fetch(node.results[i].buffer, kept[i], start_of(node.results[i], lane), 1);
+    const int64_t* offsets = offsets_[operand.buffer].data();
+    const Slot element{operand.buffer, operand.dtype, 1, 0};
+    for (int64_t i = 0; i < count; ++i, to += operand.size * item) {
+      std::byte* from = source(i);
+      copy_rows(
+          element, operand.size, [&](int64_t k) { return Row{to + k * item, 1}; },
+          [&](size_t k) { return Row{from + offsets[k] * item, 1}; });
     }
-    const Id expected =
-        path.accesses(path.trace.instructions[node.segment->stretch().end])[1].buffer;
-    compared_.resize(path.bytes(expected));
-    fetch(expected, kept.back(), compared_.data(), 1);
-    for (size_t i = 0; i < node.children.size(); ++i) {
-      if (!std::ranges::equal(compared_, node.children[i].condition)) continue;
-      here.children[i].push_back(lane);
-      return true;
+  }
+
+  void deliver(const TreeNode& node, size_t result, Lanes lanes, const plan::Program& program,
+               std::byte* arena) const {
+    const Slot& slot = node.results[result];
+    const int64_t item = size_of(slot.dtype);
+    const auto kept = [&](size_t i) {
+      const plan::Location& location = program.kept[i * node.results.size() + result];
+      return Row{arena + location.offset * item, location.pitch};
+    };
+    if (slot.start != Slot::kOutside) {
+      return copy_rows(
+          slot, lanes.size(), [&](size_t i) { return Row{in_frame(slot, lanes[i]), 1}; }, kept);
     }
-    return false;
+    const LaneArray& output = outputs_[result];
+    const int64_t stride = output.first.layout->strides[0];
+    copy_rows(
+        slot, lanes.size(), [&](size_t i) { return Row{output[first_ + lanes[i]].data, stride}; },
+        kept);
   }
 
   const PathTree& tree_;
   std::span<const LaneArray> inputs_;
   const Destination& destination_;
-  std::vector<bool> shared_;
-  std::vector<std::vector<int64_t>> offsets_;
+  Shared shared_;
+  PoolVector<PoolVector<int64_t>> offsets_;
   pool::Buffer frames_;
-  int64_t first_ = 0;  // the lane that has the first frame
-  std::vector<std::byte> compared_;
+  int64_t first_ = 0;
+  std::span<const LaneArray> outputs_;  // of the leaf being visited
+  PoolVector<std::byte*> bases_;
 };
 
 class TreeRoutine final : public Routine {

@@ -5,6 +5,7 @@
 
 #include "finegrad/ops/create.h"
 #include "finegrad/region/lane_run.h"
+#include "finegrad/tensor/pool_vector.h"
 
 namespace finegrad::region {
 namespace {
@@ -51,10 +52,10 @@ std::optional<PathSet::Result> PathSet::run(std::span<const Tensor> inputs) cons
   // A routine that runs the host's code may let another thread add a path.
   const std::shared_ptr<const PathTree> tree = tree_;
   if (!tree) return std::nullopt;
-  std::vector<LaneArray> arrays;
+  PoolVector<LaneArray> arrays;
   for (const Tensor& input : inputs) arrays.push_back({input.view().array()});
   std::vector<Tensor> wholes;
-  std::vector<LaneArray> targets;
+  PoolVector<LaneArray> targets;
   size_t number = 0;
   const auto allocate = [&](const Path& path) {
     number = path.outcome;

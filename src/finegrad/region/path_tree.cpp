@@ -87,16 +87,22 @@ class PathTree::Builder {
 
   void assign_slots(TreeNode& node, std::unordered_map<Id, int64_t> starts, int64_t top) {
     const Path& path = node.path();
-    for (const Id buffer : node.segment->operands()) {
-      node.operands.push_back(
-          {buffer, buffer < path.inputs.size() ? FrameSlot::kInput : starts.at(buffer)});
+    const Segment::Stretch& stretch = node.segment->stretch();
+    const auto slot = [&](Id id, bool in_frame) {
+      const TraceBuffer& buffer = path.trace.buffers[id];
+      if (in_frame && starts.try_emplace(id, top).second) {
+        top += (path.bytes(id) + kAlignment - 1) / kAlignment * kAlignment;
+      }
+      return Slot{id, buffer.dtype, buffer.size, in_frame ? starts[id] : Slot::kOutside};
+    };
+    const bool is_leaf = node.children.empty();
+    for (const Id id : node.segment->operands()) {
+      node.operands.push_back(slot(id, id >= path.inputs.size()));
     }
-    if (node.children.empty()) return;
-    for (const Id buffer : node.segment->stretch().results) {
-      const auto [entry, is_new] = starts.try_emplace(buffer, top);
-      if (is_new) top += (path.bytes(buffer) + kAlignment - 1) / kAlignment * kAlignment;
-      node.results.push_back({buffer, entry->second});
-    }
+    for (const Id id : stretch.results) node.results.push_back(slot(id, !is_leaf));
+    if (is_leaf) return;
+    node.results.push_back(
+        slot(path.accesses(path.trace.instructions[stretch.end])[1].buffer, true));
     tree_.frame_bytes_ = std::max(tree_.frame_bytes_, top);
     for (TreeNode& child : node.children) assign_slots(child, starts, top);
   }

@@ -5,18 +5,22 @@
 
 namespace finegrad::region {
 
-// A value that outlives its segment waits in its call's frame.
-struct FrameSlot {
-  static constexpr int64_t kInput = -1;
+// A value that goes into a segment or comes out of it. Between segments it waits in its call's
+// frame.
+struct Slot {
+  // For an input or an output of the region.
+  static constexpr int64_t kOutside = -1;
 
   Id buffer;
-  int64_t start;  // in bytes; kInput for one of the region's inputs
+  DType dtype;
+  int64_t size;
+  int64_t start;  // in the frame, in bytes
 };
 
 struct TreeNode {
   std::shared_ptr<const Segment> segment;
-  std::vector<FrameSlot> operands;
-  std::vector<FrameSlot> results;  // at a leaf there are none: its results are the outputs
+  std::vector<Slot> operands;
+  std::vector<Slot> results;  // at a leaf the outputs; elsewhere they end with the value to compare
   // What the value that its parent compares must be, for a call to come here.
   std::span<const std::byte> condition;
   std::vector<TreeNode> children;

@@ -33,13 +33,14 @@ class BlockTrace {
     request.first_output = plan::kFirstInput + static_cast<Id>(operands.size());
   }
 
-  void add_lane(int64_t lane, int64_t lanes, const std::vector<bool>& shared) {
+  void add_lane(int64_t lane, int64_t lanes, const Shared& shared) {
     for (const Id buffer : buffers_) {
       const auto operand = std::ranges::lower_bound(operands_, buffer);
       if (operand == operands_.end() || *operand != buffer) {
         const bool is_fixed = path_.first_write[buffer] >= stretch_.end;
         if (lane == 0 || !is_fixed) ids_[buffer] = declare_own(buffer);
-      } else if (const bool once = buffer < shared.size() && shared[buffer]; lane == 0 || !once) {
+      } else if (const bool once = buffer < shared.size() && shared[buffer] != 0;
+                 lane == 0 || !once) {
         ids_[buffer] = declare_operand(operand - operands_.begin(), lane, once || lanes == 1);
       }
     }
@@ -144,15 +145,25 @@ int64_t Segment::block_size(int64_t remaining) const {
   return lanes;
 }
 
-const plan::Program& Segment::program(int64_t lanes, const std::vector<bool>& shared) const {
-  const std::scoped_lock lock(mutex_);
-  std::shared_ptr<const plan::Program>& program = programs_[shared][lanes];
-  if (!program) {
-    BlockTrace block(stretch_, buffers_, operands_);
-    for (int64_t lane = 0; lane < lanes; ++lane) block.add_lane(lane, lanes, shared);
-    program = plan::compile(std::move(block.trace), std::move(block.request), passes_);
+const plan::Program* Segment::find(int64_t lanes, const Shared& shared) const {
+  for (const Block* block = latest_.load(); block != nullptr; block = block->earlier) {
+    if (block->lanes == lanes && (lanes == 1 || block->shared == shared))
+      return block->program.get();
   }
-  return *program;
+  return nullptr;
+}
+
+const plan::Program& Segment::program(int64_t lanes, const Shared& shared) const {
+  if (const plan::Program* known = find(lanes, shared)) return *known;
+  const std::scoped_lock lock(mutex_);
+  if (const plan::Program* known = find(lanes, shared)) return *known;
+  BlockTrace block(stretch_, buffers_, operands_);
+  for (int64_t lane = 0; lane < lanes; ++lane) block.add_lane(lane, lanes, shared);
+  blocks_.push_front({lanes, shared,
+                      plan::compile(std::move(block.trace), std::move(block.request), passes_),
+                      latest_.load()});
+  latest_ = &blocks_.front();
+  return *blocks_.front().program;
 }
 
 }  // namespace finegrad::region

@@ -1,15 +1,20 @@
 // A stretch of a path, planned for blocks of calls.
 #pragma once
 
-#include <map>
+#include <atomic>
+#include <forward_list>
 #include <memory>
 #include <mutex>
+#include <string>
 
 #include "finegrad/plan/passes.h"
 #include "finegrad/plan/program.h"
 #include "finegrad/region/path.h"
 
 namespace finegrad::region {
+
+// A byte for each input of a path: whether all calls have the same one.
+using Shared = std::string;
 
 class Segment {
  public:
@@ -34,18 +39,27 @@ class Segment {
 
   // Its inputs are the operands, lane after lane, or once if that input of the path is `shared`. It
   // keeps each lane's results and then its value to compare. Planned at first use, on any thread.
-  const plan::Program& program(int64_t lanes, const std::vector<bool>& shared) const;
+  const plan::Program& program(int64_t lanes, const Shared& shared) const;
 
  private:
+  struct Block {
+    int64_t lanes;
+    Shared shared;
+    std::shared_ptr<const plan::Program> program;
+    const Block* earlier;
+  };
+
+  const plan::Program* find(int64_t lanes, const Shared& shared) const;
   Stretch stretch_;
   Passes passes_;
   std::vector<Id> buffers_;  // all that it names
   std::vector<Id> operands_;
   int64_t largest_block_ = 1;
 
+  // Readers follow the chain from `latest_` without the lock.
   mutable std::mutex mutex_;
-  mutable std::map<std::vector<bool>, std::map<int64_t, std::shared_ptr<const plan::Program>>>
-      programs_;
+  mutable std::forward_list<Block> blocks_;
+  mutable std::atomic<const Block*> latest_ = nullptr;
 };
 
 }  // namespace finegrad::region
