@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -86,12 +87,20 @@ class Explanation:
         return "\n".join(lines)
 
 
+def _by_line(sites: Iterable[tuple[str, int, int]]) -> list[Unbatched]:
+    lines: dict[str, Unbatched] = {}
+    for place, ops, steps in sites:
+        earlier = lines.get(place, Unbatched(place, 0, 0))
+        lines[place] = Unbatched(place, earlier.ops + ops, earlier.steps + steps)
+    return sorted(lines.values(), key=lambda line: -line.steps)
+
+
 def explain(decorated: object) -> Explanation:
     """Describe the last call of a function, method or module that `jit` returned."""
     runner = runner_of(decorated)
     if runner is None:
         return Explanation("eager", "FINEGRAD_DISABLE is set", "Unset it to use finegrad.")
     report = runner.report()
-    report["unbatched"] = [Unbatched(*site) for site in report.get("unbatched", ())]
+    report["unbatched"] = _by_line(report.get("unbatched", ()))
     report["regions"] = [Region(*region) for region in report["regions"]]
     return Explanation(**report)

@@ -18,7 +18,7 @@ PyObject* lazy_form(const nb::object& code) {
   }
   const Shut hidden_from_a_census;
   const nb::object pairs =
-      nb::module_::import_("finegrad._choices").attr("with_lazy_choices")(code);
+      nb::module_::import_("finegrad._recompile").attr("with_lazy_numbers")(code);
   PyObject* form = nullptr;
   for (const nb::handle pair : pairs) {
     PyObject* made = nb::object(pair[0]).release().ptr();

@@ -265,6 +265,19 @@ nb::object choose(nb::handle condition, nb::handle yes, nb::handle no) {
   return nb::borrow(is_true(condition) ? yes : no);
 }
 
+// `kind(object)`, where `kind` is whatever the name `int` or `float` stands for.
+nb::object convert(nb::handle kind, nb::handle object) {
+  const bool to_float = as_type(kind) == &PyFloat_Type;
+  if (!LazyNumbers::may_be_made() || !(to_float || as_type(kind) == &PyLong_Type)) return kind(object);
+  const Tensor* x = is_lazy(object.ptr()) ? &lazy_value(object.ptr()) : tensor_of(object.ptr());
+  if (x == nullptr || x->numel() != 1) return kind(object);
+  mark_site();
+  const Tensor element = detach(*x);
+  // Python refuses to make an int of NaN or infinity.
+  if (!to_float && is_floating(x->dtype()) && !(abs(element) < kExact)) return kind(object);
+  return number_from(to(element, to_float ? DType::Float64 : DType::Int64));
+}
+
 void settle_within(PyObject* object, int depth) {
   if (is_lazy(object)) return LazyNumber::of(object).settle();
   if (depth == 0) return;
@@ -312,6 +325,7 @@ void settle(PyObject* object) {
 void bind_lazy_numbers(nb::module_& module) {
   lazy_types = {make_type(true), make_type(false)};
   module.def("choose", choose, nb::arg().none(), nb::arg(), nb::arg());
+  module.def("convert", convert, nb::arg().none(), nb::arg().none());
 }
 
 }  // namespace finegrad::python

@@ -1,4 +1,4 @@
-// Python numbers that stay in a trace: what `item()` or `1 if a > b else -1` gives while a call is
+// Python numbers that stay in a trace: what `item()`, `int(x)` or `1 if a > b else -1` gives while a call is
 // being recorded.
 //
 // A lazy number is an int64 or a float64 with Python's arithmetic. Any other use *settles* it: the

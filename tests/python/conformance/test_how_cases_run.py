@@ -16,7 +16,6 @@ CASES = {
 EAGER = {
     "call_counter": "changes `count`",
     "consumed_iterators": "cannot be guarded",
-    "item_value": "a value read from a tensor",
     "numpy_contents": "from_numpy",
     "outer_list": "changes `history`",
     "python_random": "cannot be guarded",

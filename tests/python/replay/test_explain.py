@@ -1,6 +1,7 @@
 """What `explain` and `replay=True` tell the author of a function."""
 
 import inspect
+import math
 import random
 
 import pytest
@@ -112,7 +113,7 @@ def test_replay_true_replays_a_pure_function():
 
 @pytest.mark.parametrize(
     ("body", "cause"),
-    [(lambda x: x * random.random(), "random"), (lambda x: x * float(x[0]), "value")],
+    [(lambda x: x * random.random(), "random"), (lambda x: x * math.exp(x[0].item()), "value")],
 )
 def test_replay_true_raises_where_it_cannot_replay(body, cause):
     f = jit(body, replay=True)

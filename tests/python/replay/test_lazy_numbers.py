@@ -4,6 +4,7 @@ import copy
 import math
 import numbers
 import operator
+import random
 
 import numpy as np
 import pytest
@@ -81,6 +82,8 @@ STAY_LAZY = {
     "a helper": lambda x: x * (sign(x[0], x[1]) + sign(x[2], 0) * 3),
     "floats": lambda x: (0.5 if x[0] > 0 else -1.5) * x + (2.0 if x[1] else 0.0),
     "a count": counted,
+    "int and float": lambda x: x[int(x[0].sigmoid() * 4)] * float(x[1].detach()) + int(x[2] > 0),
+    "int of a number": lambda x: x * int(x[0].item() * -3) + float(x.argmax().item()),
     "an index": lambda x: x[x.argmax().item()] + TABLE[1 if x[0] > 0 else 2].sum(),
     "a row and a column": best_cell,
     "a stored number": stored,
@@ -158,6 +161,8 @@ def test_a_float_acts_as_pythons(name):
         (lambda x: x * (1 / x[0].item()), 0.0, ZeroDivisionError),
         (lambda x: x * (5 % (x[0] + 9).long().item()), -9.0, ZeroDivisionError),
         (lambda x: x[(x[0] * 0.9).long().item()], 9.0, IndexError),
+        (lambda x: x * int(x[0] * 9), math.nan, ValueError),
+        (lambda x: x * int(x[0] * 9), math.inf, OverflowError),
         (lambda x: torch.zeros(1).__setitem__(0, x[0].item() * 1e30), 1e30, RuntimeError),
     ],
 )
@@ -168,6 +173,38 @@ def test_what_python_would_raise_is_raised(plain, value, error):
     assert explain(f).mode == "replay"
     with pytest.raises(error):
         f(torch.full((4,), value).requires_grad_())
+
+
+def expression(rng, depth):
+    if depth == 0:
+        return rng.choice(["i", "j", "u", "v", "3", "-2", "0.75", "True"])
+    a, b = expression(rng, depth - 1), expression(rng, rng.randrange(depth))
+    forms = [f"({a} {op} {b})" for op in "+ - * + - * / // %".split()]
+    return rng.choice([*forms, f"(-{a})", f"abs({a})", f"max({a}, {b})", f"({a} < {b})"])
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_arithmetic_is_pythons_to_the_last_bit(seed):
+    def outcome(f, *args):
+        try:
+            return repr(f(*args))
+        except ZeroDivisionError:
+            return None
+
+    source = expression(random.Random(seed), 3)
+    plain = eval(f"lambda k, x: (lambda i, j, u, v: {source})(*k.tolist(), *x.tolist())")
+    f, generator = jit(plain), torch.Generator().manual_seed(seed)
+    for _ in range(12):
+        k = torch.randint(-9, 9, (2,), generator=generator)
+        x = torch.randn(2, generator=generator)
+        assert outcome(f, k, x) == outcome(plain, k, x), source
+
+
+def test_the_name_int_may_stand_for_something_else():
+    def int(x):
+        return 7
+
+    agreed(lambda x: x * int(x[0]) * x[1].item())
 
 
 def test_an_int_does_not_overflow():

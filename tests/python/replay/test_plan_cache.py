@@ -26,7 +26,7 @@ def test_shapes_that_never_recur_are_never_recorded():
 
 
 def test_values_that_never_recur_are_recorded_ever_more_rarely():
-    f = jit(lambda x: x * float(x.detach()[0]))
+    f = jit(lambda x: x * round(x[0].item(), 9))
     assert 1 <= count_recordings(f, [(leaf(),) for _ in range(1000)]) <= 3
 
 

@@ -113,7 +113,9 @@ def test_an_operand_that_an_arm_ignores_gets_no_gradient():
 
         return lambda x: torch.stack([pick(row[0], row[0].sqrt()) for row in x])
 
-    positive_at_first = lambda seed: (rows(seed).abs() * (rows(seed + 1).sign() if seed > 6 else 1)).detach()
+    positive_at_first = lambda seed: (
+        rows(seed).abs() * (rows(seed + 1).sign() if seed > 6 else 1)
+    ).detach()
     assert agreed(build).mode == "replay"
     agreed(build, lambda seed: positive_at_first(seed).requires_grad_())
 

@@ -1,4 +1,4 @@
-"""Recompiles a function so that `1 if condition else -1` can give a lazy number."""
+"""Recompiles a function so that `1 if c else -1`, `int(x)` and `float(x)` can give lazy numbers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from finegrad import _native
 # A constant of the new code, which `_native` then takes the place of.
 _MARK = "\0finegrad"
 # Spares most functions the parsing of their file.
-_LIKELY = re.compile(r"\belse[\s\\(+-]*[\d.]")
+_LIKELY = re.compile(r"\b(else[\s\\(+-]*[\d.]|(int|float)\s*\()")
 
 
 def _literal_type(node: ast.expr) -> type | None:
@@ -24,7 +24,16 @@ def _literal_type(node: ast.expr) -> type | None:
     return kind if kind in (int, float) else None
 
 
-class _Choices(ast.NodeTransformer):
+def _native_call(name: str, arguments: list[ast.expr], place: ast.expr) -> ast.expr:
+    function = ast.Attribute(ast.Constant(_MARK), name, ast.Load())
+    call = ast.Call(function, arguments, [])
+    for part in (call, function, function.value):
+        part.lineno = part.end_lineno = place.lineno
+        part.col_offset = part.end_col_offset = place.col_offset
+    return call
+
+
+class _Rewriter(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
         test, yes, no = node.test, node.body, node.orelse
@@ -36,12 +45,16 @@ class _Choices(ast.NodeTransformer):
         )
         if in_parts or _literal_type(yes) is None or _literal_type(yes) is not _literal_type(no):
             return node
-        choose = ast.Attribute(ast.Constant(_MARK), "choose", ast.Load())
-        call = ast.Call(choose, [test, yes, no], [])
-        for part in (call, choose, choose.value):
-            part.lineno = part.end_lineno = node.test.lineno
-            part.col_offset = part.end_col_offset = node.test.col_offset
-        return call
+        return _native_call("choose", [test, yes, no], node.test)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        converts = isinstance(node.func, ast.Name) and node.func.id in ("int", "float")
+        if not converts or node.keywords or len(node.args) != 1:
+            return node
+        if isinstance(node.args[0], (ast.Constant, ast.Starred)):
+            return node
+        return _native_call("convert", [node.func, node.args[0]], node)
 
 
 def _family(code: CodeType) -> Iterator[CodeType]:
@@ -68,10 +81,10 @@ def _lines(code: CodeType) -> list[int]:
     return [line for part in _family(code) for _, _, line in part.co_lines() if line]
 
 
-def with_lazy_choices(code: CodeType) -> list[tuple[CodeType, CodeType]]:
+def with_lazy_numbers(code: CodeType) -> list[tuple[CodeType, CodeType]]:
     """Each code object of the new function with its original, the function's own first.
 
-    Empty if it has no choice between two literals, or if its source does not compile to `code`.
+    Empty if it has nothing to rewrite, or if its source does not compile to `code`.
     """
     source, lines = linecache.getlines(code.co_filename), _lines(code)
     if not lines or not _LIKELY.search("".join(source[min(lines) - 1 : max(lines) + 1])):
@@ -85,10 +98,12 @@ def with_lazy_choices(code: CodeType) -> list[tuple[CodeType, CodeType]]:
                 node
                 for node in module.body
                 if not isinstance(node, (ast.FunctionDef, ast.ClassDef))
-                or node.lineno <= max(lines) <= (node.end_lineno or 0)
+                or min(n.lineno for n in [node, *node.decorator_list])
+                <= max(lines)
+                <= (node.end_lineno or 0)
             ]
             before = _compiled(module, code.co_filename)
-            after = _compiled(_Choices().visit(module), code.co_filename)
+            after = _compiled(_Rewriter().visit(module), code.co_filename)
         except (SyntaxError, ValueError):
             return []
     for old, new in zip(before, after, strict=False):
