@@ -102,6 +102,10 @@ void by_bands(const RowOperands& operands, int64_t rows, int64_t columns) {
   for (; column + kWidth <= columns; column += kWidth) {
     band.template at<Pack<T, kFull<T>>, kWideBand>(column);
   }
+  if (column + kWidth / 2 <= columns) {
+    band.template at<Pack<T, kFull<T>>, kWideBand / 2>(column);
+    column += kWidth / 2;
+  }
   if (column < columns) narrow_bands<kFull<T>>(band, column, columns);
 }
 
