@@ -24,6 +24,9 @@ uint64_t hash_elements(std::span<const T> elements) {
       {reinterpret_cast<const char*>(elements.data()), elements.size_bytes()});
 }
 
+// Elements in a row that SIMD handles well by itself.
+inline constexpr int64_t kLongRow = 16;
+
 // The elements of a value that an operand visits: by strides, or by a table in row-major order.
 struct Pattern {
   Layout layout;
@@ -33,6 +36,12 @@ struct Pattern {
   int64_t numel() const { return layout->numel; }
   // Whether it is one element, however often.
   bool is_point() const { return extent <= 1; }
+  // The elements that it visits in its innermost run of neighbours, or of one element.
+  int64_t row_length() const {
+    if (!table.empty()) return 1;
+    if (layout->dense || is_point()) return layout->numel;
+    return layout->strides.back() <= 1 ? layout->sizes.back() : 1;
+  }
 
   template <class F>
   void for_each(F&& f) const {

@@ -14,8 +14,7 @@ namespace finegrad::plan {
 namespace {
 
 constexpr int64_t kFewestLanesInnermost = 12;
-constexpr int64_t kLongRow = 16;  // elements in a row that SIMD handles well by itself
-constexpr size_t kWider = 4;      // a batch of so many times more lanes reads a series of blocks
+constexpr size_t kWider = 4;  // a batch of so many times more lanes reads a series of blocks
 constexpr int64_t kNever = -(int64_t{1} << 50);
 
 struct Block {
@@ -63,14 +62,6 @@ class Arena {
   int64_t end_;
   std::unordered_map<int64_t, std::vector<int64_t>> free_;
 };
-
-// The elements that a pattern visits in its innermost run of neighbours, or of one element.
-int64_t row_length(const Pattern& pattern) {
-  if (!pattern.table.empty()) return 1;
-  const LayoutData& layout = *pattern.layout;
-  if (layout.dense || layout.extent == 1) return layout.numel;
-  return layout.strides.back() <= 1 ? layout.sizes.back() : 1;
-}
 
 class Planner {
  public:
@@ -178,7 +169,7 @@ class Planner {
     if (task.kind == Kind::Product) return -4 * lanes * numel;
     int64_t row = numel;
     for (const Operand& operand : graph_.all(task))
-      row = std::min(row, row_length(graph_.pattern(operand.data)));
+      row = std::min(row, graph_.pattern(operand.data).row_length());
     const bool across_lanes = lanes >= kFewestLanesInnermost && row < kLongRow && !batch.ordered;
     return across_lanes ? lanes * numel : -lanes * numel / 2;
   }

@@ -5,12 +5,10 @@
 
 #include "finegrad/plan/dependences.h"
 #include "finegrad/plan/stages.h"
+#include "finegrad/plan/windows.h"
 
 namespace finegrad::plan {
 namespace {
-
-// A task with a larger result gains nothing from lanes, which would only hold more memory.
-constexpr int64_t kLargestLane = 32768;
 
 // Everything but offsets and which values they are: those are lane data.
 class Signatures {
@@ -90,21 +88,15 @@ class Scheduler {
   }
 
   Schedule run(bool reverse) {
-    for (Id task = 0; task < tasks_; ++task) {
-      if (waiting_[task] == 0) make_ready(task);
-    }
+    // Each task also waits for its window.
+    for (Id task = 0; task < tasks_; ++task) ++waiting_[task];
     Schedule steps;
-    for (announce(); !queue_.empty(); announce()) {
-      const Entry entry = queue_.top();
-      queue_.pop();
-      Group& group = groups_[entry.signature];
-      if (entry.stamp != group.stamp) continue;
-      steps.push_back(take(group));
-      Batch& batch = steps.back();
-      std::ranges::sort(batch.lanes);
-      for (const Id task : batch.lanes) finish(task);
-      batch.in_sweep_order = reverse && sums_numbers(batch);
-      if (reverse && !batch.ordered && !batch.in_sweep_order) std::ranges::reverse(batch.lanes);
+    Id task = 0;
+    for (const Id end : find_windows(graph_)) {
+      for (; task < end; ++task) {
+        if (--waiting_[task] == 0) make_ready(task);
+      }
+      take_all_ready(reverse, steps);
     }
     return steps;
   }
@@ -126,6 +118,20 @@ class Scheduler {
              std::tie(other.component, other.mean_depth, other.signature);
     }
   };
+
+  void take_all_ready(bool reverse, Schedule& steps) {
+    for (announce(); !queue_.empty(); announce()) {
+      const Entry entry = queue_.top();
+      queue_.pop();
+      Group& group = groups_[entry.signature];
+      if (entry.stamp != group.stamp) continue;
+      Batch& batch = steps.emplace_back(take(group));
+      std::ranges::sort(batch.lanes);
+      for (const Id task : batch.lanes) finish(task);
+      batch.in_sweep_order = reverse && sums_numbers(batch);
+      if (reverse && !batch.ordered && !batch.in_sweep_order) std::ranges::reverse(batch.lanes);
+    }
+  }
 
   // Single numbers cost little to add in the sweep's own order, and then round as PyTorch's do.
   // Those that all go to one total are added as vectors.

@@ -4,7 +4,10 @@
 namespace finegrad {
 namespace {
 
+using testing::AllOf;
+using testing::Gt;
 using testing::HasSubstr;
+using testing::Lt;
 
 // Takes a [40, 6] and a [6, 6] leaf, and 40 indices below 6.
 using Loop = Tensor (*)(const Tensor& x, const Tensor& w, const Tensor& k);
@@ -196,6 +199,23 @@ TEST(Jit, NeedsNoTableForNestedLoopsOrForTheStatesOfARecurrence) {
   };
   EXPECT_THAT(plan_of(nested, {30}), testing::Not(HasSubstr("table")));
   EXPECT_THAT(plan_of(states, {300}), testing::Not(HasSubstr("table")));
+}
+
+TEST(Jit, BatchesALoopOverWideTensorsAFewTurnsAtATime) {
+  const auto centred = [](const Tensor& x) {
+    Tensor total = zeros({x.size(1)}, DType::Float64);
+    for (const Tensor& row : unbind(x)) {
+      const Tensor wave = row * 3;
+      total = total + (wave - mean(wave)) * wave;
+    }
+    return total;
+  };
+  auto jitted = jit(centred);
+  const Tensor x = sample({300, 4096}, 0);
+  const Tensor expected = jitted(x);
+  for (int call = 0; call < 2; ++call) expect_close(jitted(x), expected, 1e-9);
+  EXPECT_TRUE(jitted.replayed());
+  EXPECT_THAT(jitted.plan()->forward_summary().steps, AllOf(Gt(12), Lt(60)));
 }
 
 TEST(Jit, ChecksIndicesAtEachReplay) {
