@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegrad._encoding import can_hold, decode, encode
+from finegrad._encoding import EncodedInputs, Sparse, can_hold, decode, encode
 from finegrad._torch import differentiate
 from finegrad._traits import NORMS, SOMETIMES_RANDOM, traits_of
 
@@ -67,6 +67,14 @@ def _holes(template: Any) -> list[int]:
     if template is None:
         return []
     return sorted({item.position for item in _hollow(template)[2] if type(item) is _Hole})
+
+
+def _is_flat(template: Any, count: int) -> bool:
+    """Whether it is a tensor, or `count` different ones in a sequence that its type can rebuild."""
+    if type(template) is _Hole:
+        return True
+    is_sequence = isinstance(template, (tuple, list)) and not hasattr(template, "_make")
+    return is_sequence and 0 < len(template) == count and all(type(t) is _Hole for t in template)
 
 
 def is_constant(value: object) -> bool:
@@ -170,13 +178,17 @@ class Operation(_Recorded):
 
     writes_unversioned = False
 
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Any, args: Any, kwargs: dict[str, Any], inputs: EncodedInputs | None = None
+    ) -> None:
         self.function = function
+        self.name, self.is_query, in_place, is_opaque = traits_of(function)
+        if inputs is not None and not in_place:
+            args = tuple(map(inputs.taken_apart, args))
         self.arguments, self._operands, constants = _hollow((args, kwargs))
         self.input_count = len(self._operands)
         self.generators = [torch.default_generator]
         self.generators += [item for item in constants if type(item) is torch.Generator]
-        self.name, self.is_query, in_place, is_opaque = traits_of(function)
         if kwargs:
             in_place |= kwargs.get("inplace") is True
             is_opaque |= any(kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad"))
@@ -202,6 +214,7 @@ class Operation(_Recorded):
         for i, dtype in self.encoded:
             operands[i] = decode(given[i], dtype)
         args, kwargs = _fill(self.arguments, operands)
+        args = [item.build() if type(item) is Sparse else item for item in args]
         template, results, values = _hollow(self.function(*args, **kwargs))
         return _Run(given, operands, template, values, results, [encode(t) for t in results])
 
@@ -230,7 +243,7 @@ class Operation(_Recorded):
         self.fresh = [k for k, place in enumerate(places) if place.kind in ("output", "leaf")]
         outputs = [_dense(t) for t in self._outputs(run)]
         has_history = any(output.grad_fn for output in outputs)
-        is_random = (is_traced or has_history) and self._drew(states)
+        is_random = self._drew(states)
         if is_random and has_history:
             self.state_count = len(states)
             outputs += [state.view(torch.int64) for _, state in states]
@@ -243,7 +256,25 @@ class Operation(_Recorded):
         self.is_counted = not self.is_query and (self.is_recorded or bool(places))
         self.can_replay = not is_traced or all(map(is_constant, values))
         self.values = repr(values) if is_traced and self.can_replay else None
+        self.is_plain = not values and self._is_plain(places, run.template, [*inputs, *outputs])
         return Outcome(outputs, places, run.template)
+
+    def _is_plain(self, places: list[Place], template: Any, tensors: list[Tensor]) -> bool:
+        """Whether later calls of its kind can take the short way. An empty tensor shows nothing."""
+        if (
+            self.encoded
+            or self.is_query
+            or self.state_count
+            or self.outs
+            or (self.writes_unversioned and self.written)
+        ):
+            return False
+        if self.written:
+            first = self.arguments[0][:1]
+            fits = first == (_Hole(0),) and self.written == [0] and places == [Place("operand", 0)]
+        else:
+            fits = all(place.kind == "output" and place.model is None for place in places)
+        return fits and _is_flat(template, len(places)) and all(t.numel() for t in tensors)
 
     def _drew(self, states: Sequence[tuple[torch.Generator, Tensor]]) -> bool:
         return any(word in self.name for word in SOMETIMES_RANDOM) or not all(
@@ -264,9 +295,10 @@ class Operation(_Recorded):
             if same:
                 places.append(Place("operand", same[0]))
             elif any(_shares_memory(result, operand) for operand in run.operands):
-                if (i := self._viewed_by(encoding, run)) is None:
+                view = encoding if result.is_complex() else result
+                if (i := self._viewed_by(view, run)) is None:
                     return None
-                geometry = tuple(encoding.shape), encoding.stride(), encoding.storage_offset()
+                geometry = tuple(view.shape), view.stride(), view.storage_offset()
                 places.append(Place("view", i, model, geometry))
             else:
                 is_leaf = result.requires_grad and result.is_leaf and not result._is_view()
@@ -278,7 +310,13 @@ class Operation(_Recorded):
 
     def _viewed_by(self, view: Tensor, run: _Run) -> int | None:
         """The operand of which the tape can take the same view."""
-        for i, base in enumerate(run.given):
+        for i, (given, operand) in enumerate(zip(run.given, run.operands, strict=True)):
+            # A wider encoding is a copy, whose views are those of the operand if its strides are.
+            base = (
+                operand
+                if not operand.is_complex() and operand.stride() == given.stride()
+                else given
+            )
             is_alike = (view.dtype, view.requires_grad) == (base.dtype, base.requires_grad)
             if view._base is base and is_alike and i not in self.written:
                 return i
@@ -301,6 +339,15 @@ class Operation(_Recorded):
             return self._outputs(self._run(inputs))
         finally:
             _restore(current)
+
+
+def plain_operation(function: Any, args: Any, kwargs: dict[str, Any], count: int) -> Operation:
+    """An operation as `start` leaves it if it is plain and gives `count` tensors."""
+    operation = Operation(function, args, kwargs)
+    operation.take_operands()
+    operation.encoded, operation.values = [], None
+    operation.fresh = [] if operation.written else list(range(count))
+    return operation
 
 
 class Gradient(_Recorded):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import collections
+import functools
 import os
 import sys
 import threading
 import types
-import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,7 +17,6 @@ import torch
 import torch._functorch.apis
 import torch._functorch.eager_transforms
 import torch.utils.checkpoint
-import torch.utils.weak
 from torch import Tensor
 from torch.autograd import Function, Variable
 from torch.nn import Module, Parameter
@@ -25,9 +24,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from finegrad._encoding import decode
+from finegrad._encoding import EncodedInputs, decode, encode
 
-__all__ = ["Module", "Parameter", "Tensor", "Variable", "decode"]
+__all__ = ["EncodedInputs", "Module", "Parameter", "Tensor", "Variable", "decode", "encode"]
 
 # PyTorch declares no types for most of what is under these.
 _torch: Any = torch
@@ -51,6 +50,12 @@ pop_mode = _C._pop_torch_function_stack
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 # True in a backward pass that was given no inputs to stop at.
 runs_every_node = _engine.is_checkpoint_valid
+run_backward = _engine.run_backward
+# Besides numbers, what the arguments of a plain fallback may be made of.
+PLAIN_CONSTANTS = (
+    *(tuple, list, bool, type(None), str),
+    *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 
 
 def empty(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -61,7 +66,7 @@ def differentiate(
     outputs: tuple[Tensor, ...], inputs: Sequence[Tensor], seeds: tuple[Tensor, ...], create: bool
 ) -> Any:
     """`torch.autograd.grad` with `allow_unused`, less its checks, which cost more than most ops."""
-    return _engine.run_backward(outputs, seeds, create, create, tuple(inputs), True, False)
+    return run_backward(outputs, seeds, create, create, tuple(inputs), True, False)
 
 
 def plain_gradient(gradient: Tensor) -> Tensor:
@@ -130,6 +135,7 @@ COMPOSITES = (
 )
 redispatch = torch.overrides.redispatch_function
 
+CONTROL_FLOW = [(sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call")]
 COMPILER_CHOICE = ("torch._dynamo.eval_frame", "_callback_from_stance")
 
 # These are swapped from within.
@@ -178,6 +184,22 @@ MEMBERS = {
 }
 
 
+def run_control_flow(wrapper: Any, args: Any, _kwargs: Any = None) -> Any:
+    """What a higher-order op does, in plain Python."""
+    if wrapper.__name__ == "_cond_op_wrapper":
+        condition, if_true, if_false, operands = args
+        return (if_true if condition else if_false)(*operands)
+    if wrapper.__name__ == "_while_loop_op_wrapper":
+        condition, step, carried, extra = args
+        while condition(*carried, *extra):
+            carried = step(*carried, *extra)
+        return carried
+    raise RuntimeError(
+        f"{wrapper.__name__}: expected torch.cond or torch.while_loop, got another higher-order "
+        "op, which needs PyTorch's compiler. Call it outside finegrad.jit, or write it as a loop."
+    )
+
+
 def copy_function(function: types.FunctionType) -> types.FunctionType:
     code, defaults, closure = function.__code__, function.__defaults__, function.__closure__
     return types.FunctionType(code, function.__globals__, None, defaults, closure)
@@ -192,6 +214,26 @@ def make_mode(handler: Callable[..., Any]) -> TorchFunctionMode:
     return _Mode()
 
 
+FORWARD_LEVEL = (torch.autograd.forward_ad, "_current_level")
+
+
+def unfollowed_modes() -> list[tuple[Callable[[], object], str]]:
+    """The modes under which the plain function runs, each with a query that is true in it."""
+    saved_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
+    return [
+        (_C._are_functorch_transforms_active, "a torch.func transform"),
+        (_C._dynamo.eval_frame.get_eval_frame_callback, "torch.compile"),
+        (_C._is_tracing, "torch.jit.trace"),
+        (_C.is_anomaly_enabled, "anomaly mode"),
+        (_C._is_any_autocast_enabled, "autocast"),
+        (_C.is_inference_mode_enabled, "inference mode"),
+        (_C._len_torch_dispatch_stack, "a TorchDispatchMode"),
+        (_C._len_torch_function_stack, "a TorchFunctionMode or a default device"),
+        (_C._is_torch_function_all_disabled, "DisableTorchFunction"),
+        (saved_hooks, "a saved-tensor hook"),
+    ]
+
+
 def needs_pytorch() -> bool:
     """Whether a body has entered a mode that finegrad's ops know nothing of."""
     modes = _torch.overrides._get_current_function_mode_stack()
@@ -202,8 +244,14 @@ def needs_pytorch() -> bool:
         or torch.is_autocast_enabled("cpu")
         or torch.is_inference_mode_enabled()
         or torch.is_anomaly_enabled()
-        or _torch.autograd.forward_ad._current_level >= 0
+        or getattr(*FORWARD_LEVEL) >= 0
     )
+
+
+def outside_modes(work: Callable[[], None]) -> None:
+    """Run `work` without the modes that would change the tensors that it makes."""
+    with _C._InferenceMode(False), _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        work()
 
 
 # Custom functions.
@@ -250,8 +298,22 @@ def record_function(call: Sequence[Any], attributes: dict[str, Any], result: Any
 
 
 class HookHandle:
-    def __init__(self, remove: Callable[[], None]) -> None:
-        self.remove = remove
+    """Of a hook on a native tensor, and then on the torch tensor that replaces it."""
+
+    def __init__(self, owner: Any, hook: Any, node: int, remove: Callable[[], None]) -> None:
+        self._hook, self._node, self._remove = hook, node, remove
+        vars(owner).setdefault("_finegrad_hooks", []).append(self)
+
+    def remove(self) -> None:
+        self._hook = None
+        self._remove()
+
+    def move_to(self, real: Tensor, node: int) -> None:
+        """A hook from before a write to its tensor stays on the tape."""
+        if self._hook is not None and self._node == node:
+            self._remove()
+            follow_hooks(real)
+            self._remove = _Tensor.register_hook(real, self._hook).remove
 
     def __enter__(self) -> HookHandle:
         return self
@@ -260,45 +322,58 @@ class HookHandle:
         self.remove()
 
 
-class RetainedGradient:
-    """The `.grad` of a computed native tensor, and then of the torch tensor that replaces it."""
+class SkippingHooks(collections.OrderedDict[int, Callable[..., Any]]):
+    """PyTorch runs the hooks of all outputs of a node, also of those that no gradient reached."""
 
-    grad: Tensor | None = None
-    owner: weakref.ref[Tensor] | None = None
+    def __setitem__(self, key: int, hook: Callable[..., Any]) -> None:
+        def if_reached(gradient: Tensor | None) -> Any:
+            return None if gradient is None else hook(gradient)
 
-    def add(self, gradient: Tensor) -> None:
-        self.grad = gradient if self.grad is None else self.grad + gradient
-        if self.owner is not None and (owner := self.owner()) is not None:
-            owner.grad = self.grad
+        super().__setitem__(key, functools.wraps(hook)(if_reached))
 
 
-def move_attributes(attributes: dict[str, Any], real: Tensor) -> None:
+def adopt_hooks(node: Any, result: Any) -> object:
+    """Give a computed tensor a dictionary for its hooks, which may outlive it."""
+    result._backward_hooks = SkippingHooks()
+    base = _C._FunctionBase if isinstance(node, _C._FunctionBase) else type(node)
+    base._register_hook_dict(node, result)
+    return result._backward_hooks
+
+
+def follow_hooks(result: Any) -> object:
+    node = result.grad_fn  # This first: a view whose base was written then drops its hooks.
+    return adopt_hooks(node, result) if result._backward_hooks is None else result._backward_hooks
+
+
+def define_function(function: Any, forward: Any, apply: Any, on_first_hook: Any) -> Any:
+    """Its `apply`, less the Python that PyTorch puts around both directions."""
+    function.forward = staticmethod(forward)
+    node = function._backward_cls
+    node.apply, node._register_hook_dict, node.level = apply, on_first_hook, 0
+    return base_apply.__get__(None, function)
+
+
+def move_attributes(attributes: dict[str, Any], real: Tensor, node: int) -> None:
     """Give `real` what was set on the native tensor that it replaces."""
-    if retained := attributes.pop("_finegrad_retained", None):
-        retained.owner = weakref.ref(real)
-        real.grad = retained.grad
+    for handle in attributes.pop("_finegrad_hooks", ()):
+        handle.move_to(real, node)
     vars(real).update(attributes)
 
 
-# The node that joins a tape to PyTorch's graph.
+def steer_gradient(view: Tensor, size: int, place: Any, base_place: Any) -> None:
+    """Both places are a geometry in `size` elements, in which those of the base do not overlap."""
 
-# The input of a node whose leaves have all died, so that its outputs still require a gradient.
-ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+    def steer(_spread: object, gradients: Any) -> Any:
+        if gradients[0] is None:
+            return None
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            dense = gradients[0].new_zeros(size).requires_grad_()
+            (total,) = differentiate((dense.as_strided(*place),), [dense], gradients, create_graph)
+        return (total.as_strided(*base_place),)
 
-
-class Finegrad(Function):
-    @staticmethod
-    def forward(ctx: Any, graph: Any, *_inputs: Tensor) -> Any:
-        ctx.materialize_grads = False
-        ctx.graph = graph
-        return graph.forward()
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> Any:
-        return ctx.graph.backward(ctx, seeds, False) or _unusual_backward(ctx, seeds, False)
-
-
-attach = base_apply.__get__(None, Finegrad)
+    if view.grad_fn is not None:
+        view.grad_fn.register_hook(steer)
 
 
 class Native(Function):
@@ -315,29 +390,35 @@ def look_alike(values: Tensor, requires_grad: bool, has_history: bool) -> Any:
         return base_apply(Native, values) if has_history else values
 
 
-def _unusual_backward(ctx: Any, seeds: Sequence[Any], again: bool) -> Any:
-    """For seeds that finegrad cannot hold: batched, sparse, negated, or of a subclass."""
-    batched = next((seed for seed in seeds if seed is not None and _is_batched(seed)), None)
-    if batched is None:
-        plain = tuple(s if s is None else plain_gradient(s).to(s.dtype) for s in seeds)
-        return ctx.graph.backward(ctx, plain, again)
-    split, join = _batch_converters(batched)
-    rows = len(split(batched))
-    columns = [split(s) if s is not None and _is_batched(s) else [s] * rows for s in seeds]
-    results = []
-    with _torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
-        for row, values in enumerate(zip(*columns, strict=True)):
-            more = again or row + 1 < rows
-            found = ctx.graph.backward(ctx, values, more) or _unusual_backward(ctx, values, more)
-            results.append(found)
-    return tuple(None if g[0] is None else join(torch.stack(g)) for g in zip(*results, strict=True))
+# The backward pass that is running.
+
+outside_transforms = _torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+will_run = _C._will_engine_execute_node
+_RUN_BACKWARD = _torch.autograd.graph._engine_run_backward.__code__
 
 
-def _is_batched(seed: Tensor) -> bool:
+def inputs_of_pass() -> set[int] | None:
+    """The identities of the tensors whose gradients it returns; None if they are not known.
+
+    The engine does not tell, so they are read from the frame that called it.
+    """
+    if runs_every_node():
+        return set()
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "apply":
+        frame = frame.f_back
+    if frame is None or frame.f_back is None or frame.f_back.f_code is not _RUN_BACKWARD:
+        return None
+    inputs = frame.f_back.f_locals["args"][3:4]
+    known = inputs and all(isinstance(item, Tensor) for item in inputs[0])
+    return {id(item) for item in inputs[0]} if known else None
+
+
+def is_batched(seed: Tensor) -> bool:
     return bool(_C._functorch.is_legacy_batchedtensor(seed) or _C._functorch.is_batchedtensor(seed))
 
 
-def _batch_converters(model: Tensor) -> tuple[Callable[[Tensor], Any], Callable[[Tensor], Any]]:
+def batch_converters(model: Tensor) -> tuple[Callable[[Tensor], Any], Callable[[Tensor], Any]]:
     """Functions that move the batch dimension of tensors like `model` to the front, and back."""
     functorch = _C._functorch
     if functorch.is_batchedtensor(model):
@@ -360,42 +441,6 @@ def will_use(node: Any, position: int) -> bool:
         return bool(_C._will_engine_execute_node(node.next_functions[position][0]))
     except RuntimeError:  # raised for a leaf that `autograd.grad` was asked about
         return True
-
-
-def warn_of_partial_gradient() -> None:
-    warnings.warn(
-        "finegrad.jit: a hook or retain_grad() on one result of a call does not see the gradient "
-        "that comes through the call's other results. Register it inside the function instead.",
-        stacklevel=2,
-    )
-
-
-class Pasts:
-    """For each tensor that a body handed over, its value on the tape and the nodes made with it."""
-
-    def __init__(self) -> None:
-        self._entries = _torch.utils.weak.WeakIdKeyDictionary()
-
-    @staticmethod
-    def add_node(nodes: list[weakref.ref[Any]], output: Tensor) -> None:
-        if output.output_nr == 0:
-            nodes.append(weakref.ref(output.grad_fn))
-
-    def add(self, real: Tensor, past: object, nodes: list[weakref.ref[Any]]) -> None:
-        self._entries[real] = past, nodes, real._version
-
-    def find(self, real: Tensor) -> tuple[object, list[Any]] | None:
-        """Its past, and an edge for each other tensor that was handed over with it."""
-        past, references, version = self._entries.get(real, (None, (), None))
-        if past is None or version != real._version:
-            return None
-        nodes = [node for reference in references if (node := reference()) is not None]
-        return past, [
-            _torch.autograd.graph.GradientEdge(node, position)
-            for node in nodes
-            for position in range(len(node._input_metadata))
-            if node is not real.grad_fn or position != real.output_nr
-        ]
 
 
 def grad_by_rows(outputs: Any, inputs: Any, grad_outputs: Any, **options: Any) -> Any:

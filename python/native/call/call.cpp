@@ -1,6 +1,9 @@
 // The life of a call, and which call each thread's native objects belong to.
 #include "native/call/call.h"
 
+#include <unistd.h>
+
+#include "finegrad/tensor/interrupts.h"
 #include "native/call/custom_function.h"
 #include "native/call/doors.h"
 #include "native/call/fallback.h"
@@ -21,6 +24,11 @@ constinit thread_local State* innermost = nullptr;
 std::vector<State*>& open_calls = *new std::vector<State*>;
 // Made by threads that a body set to work. Only a call that runs alone can tell that they are its.
 ObjectList& orphans = *new ObjectList;
+
+// Counts the times that the doors were opened. In between, no change of a thread's modes is seen.
+uint64_t openings = 1;
+constinit thread_local uint64_t modes_known_at = 0;
+constinit thread_local bool has_plain_modes = true;
 
 bool is_occupied(const State& state) {
   return state.busy > Busy::own_count || is_handing_over(&state);
@@ -59,6 +67,14 @@ nb::object native_argument(Call& call, PyObject* value) {
   return nb::borrow(as_object(object));
 }
 
+// Python handles signals on its main thread only, and another must not wait for the GIL here.
+void run_signal_handlers() {
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire gil;
+  const Shut shut;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace
 
 Quiet::Quiet() {
@@ -78,6 +94,17 @@ bool adopt_modes() {
   return parse(pytorch.get_default_dtype().ptr(), modes.default_float);
 }
 
+void forget_modes() { modes_known_at = 0; }
+
+bool is_in_plain_modes() {
+  if (innermost != nullptr) return !innermost->passive;
+  if (std::exchange(modes_known_at, openings) != openings) {
+    has_plain_modes = true;  // for the ops of the question itself
+    has_plain_modes = adopt_modes() && !is_true(pytorch.module.attr("needs_pytorch")());
+  }
+  return has_plain_modes;
+}
+
 State* own_call() { return innermost; }
 
 State* nearest_call() {
@@ -89,6 +116,7 @@ void open_call(State& state) {
   mirror_tensor_members();
   open_doors();
   state.open = true;
+  ++openings;
   state.entry = PyEval_GetFrame();
   open_calls.push_back(&state);
   // Bodies that run at the same time may pass native objects to each other.
@@ -100,13 +128,16 @@ void hand_over_for(std::string_view reason, std::span<PyObject* const> operands)
   refuse_replay(reason);
   LazyNumbers::stop();
   wait_while([] { return nearest_call() != nullptr && is_occupied(*nearest_call()); });
+  const bool is_plain = may_run_natively();
   std::optional<Call> temporary;
   if (nearest_call() == nullptr) temporary.emplace();
   State& state = *nearest_call();
   if (open_calls.size() <= 1) state.live.take_all(orphans);
   for (PyObject* operand : operands) claim_objects(state, operand);
   state.origin = Origin::Shared;
-  hand_over(state, /*body_continues=*/true);
+  if (is_plain) return hand_over(state, /*body_continues=*/true);
+  pytorch.module.attr("outside_modes")(
+      nb::cpp_function([&] { hand_over(state, /*body_continues=*/true); }));
 }
 
 Call::Call() : state_(std::make_unique<State>()) {
@@ -189,6 +220,7 @@ void enlist(NativeTensor* object) {
 }
 
 void bind_call(nb::module_& module) {
+  set_interrupt_check(run_signal_handlers);
   load_pytorch();
   load_fallback();
   load_members();

@@ -49,6 +49,14 @@ class Call {
   std::unique_ptr<State> state_;
 };
 
+// The call that this thread's ops run in. Null also while that call is passive or suspended.
+extern constinit thread_local Call::State* active;
+
+bool is_in_plain_modes();
+
+// False on a thread that is in a mode which only PyTorch implements, such as autocast.
+inline bool may_run_natively() { return active != nullptr || is_in_plain_modes(); }
+
 // The tensor in a native object or a torch.Tensor. Null for anything else, and for a tensor that
 // finegrad cannot hold.
 const Tensor* tensor_of(PyObject* object);

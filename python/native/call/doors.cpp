@@ -195,7 +195,10 @@ nb::object follow_modes(nb::handle original, const Arguments& arguments) {
     passive = !adopt_modes() || is_true(pytorch.module.attr("needs_pytorch")());
   }
   // A thread without a call may have nothing to do with the bodies that are running.
-  if (state == nullptr) return result;
+  if (state == nullptr) {
+    forget_modes();
+    return result;
+  }
   if (passive && !state->passive) hand_over_for(kOtherMode);
   state->passive = passive;
   active = passive ? nullptr : state;
@@ -218,6 +221,12 @@ nb::object unless_native(nb::handle original, const Arguments& arguments) {
 // Compiled code could not take native objects, so a body runs the function that was compiled.
 nb::object choose_compiler(nb::handle original, const Arguments& arguments) {
   return own_call() != nullptr && own_call()->open ? nb::none() : call_with(original, arguments);
+}
+
+// `torch.cond` and its like need the compiler to see the tensors that their functions close over.
+nb::object run_control_flow(nb::handle original, const Arguments& arguments) {
+  const bool is_body = own_call() != nullptr && own_call()->open;
+  return call_with(is_body ? nb::getattr(pytorch.module, "run_control_flow") : original, arguments);
 }
 
 // PyTorch loads its compiler only on first use.
@@ -348,6 +357,7 @@ void load_doors() {
   add_entries("THREAD_STARTS", start_work);
   add_entries("MODE_ENTRIES", enter_mode);
   add_entries("MODE_CHANGES", follow_modes);
+  add_entries("CONTROL_FLOW", run_control_flow);
   add_entries("PYTORCH_ONLY", leave_to_pytorch);
 }
 

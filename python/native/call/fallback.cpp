@@ -4,8 +4,7 @@
 
 #include <nanobind/stl/string.h>
 
-#include <cstring>
-
+#include "finegrad/kernels/arrays.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/function.h"
@@ -14,6 +13,7 @@
 #include "native/call/encoded.h"
 #include "native/call/leaks.h"
 #include "native/call/members.h"
+#include "native/call/plain_fallback.h"
 #include "native/call/state.h"
 
 namespace finegrad::python {
@@ -21,23 +21,17 @@ namespace {
 
 nb::handle operations;  // the module `finegrad._fallback`
 
-// The two classes below hold an object of that module, which may die without the GIL.
+// An object of that module.
 class Operation {
  public:
-  explicit Operation(nb::object object)
-      : object_(std::move(object)), name_(nb::cast<std::string>(object_.attr("name"))) {}
-  Operation(const Operation&) = delete;
-  Operation& operator=(const Operation&) = delete;
-  ~Operation() {
-    const nb::gil_scoped_acquire gil;
-    object_.reset();
-  }
+  explicit Operation(const nb::object& object)
+      : object_(object), name_(nb::cast<std::string>(object.attr("name"))) {}
 
-  nb::handle object() const { return object_; }
+  const nb::object& object() const { return object_.get(); }
   std::string_view name() const { return name_; }
 
  private:
-  nb::object object_;
+  Held object_;
   std::string name_;
 };
 
@@ -51,40 +45,14 @@ class PyTorchRoutine : public Routine {
   bool needs_host() const override { return true; }
 
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
-    const nb::gil_scoped_acquire gil;
-    const Quiet quiet;
-    const auto exported = [](std::span<const Array> arrays) {
-      nb::list tensors;
-      for (const Array& array : arrays) tensors.append(export_array(array));
-      return tensors;
-    };
-    try {
-      operation_.object().attr("replay")(exported(outputs), exported(inputs));
-    } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_Exception)) throw;
-      // This abandons the replay, and the body then meets the same error or value itself.
-      fail(nb::str(error.value()).c_str());
-    }
+    run_in_plan(
+        [&] { operation_.object().attr("replay")(export_arrays(outputs), export_arrays(inputs)); });
   }
 
  private:
   Operation operation_;
   bool has_effects_;
 };
-
-// Torch tensors on the inputs' memory, which require a gradient where the tape would record one.
-nb::list export_inputs(std::span<const Tensor> inputs) {
-  nb::list tensors;
-  for (const Tensor& input : inputs) {
-    const nb::object tensor = export_tensor(input);
-    if (input.requires_grad()) call_method(tensor, FINEGRAD_NAME("requires_grad_"));
-    tensors.append(tensor);
-  }
-  return tensors;
-}
-
-Tensors record_operation(const nb::object& operation, std::span<const Tensor> inputs,
-                         nb::handle results);
 
 class PyTorchFunction : public Function {
  public:
@@ -93,31 +61,7 @@ class PyTorchFunction : public Function {
   std::string_view name() const override { return operation_.name(); }
 
   Tensors backward(const FunctionContext& context) override {
-    Tensors inputs(context.saved.begin(), context.saved.end());
-    nb::list seeded;
-    nb::list wanted;
-    for (size_t i = 0; i < context.grads.size(); ++i) {
-      if (!context.grads[i].defined()) continue;
-      seeded.append(i);
-      inputs.push_back(context.grads[i]);
-    }
-    for (size_t i = 0; i < context.needs_grad.size(); ++i) {
-      if (context.needs_grad[i]) wanted.append(i);
-    }
-    nb::object gradient;
-    nb::object results;
-    {
-      const InPyTorch in_pytorch;
-      const Quiet quiet;
-      gradient = operations.attr("Gradient")(operation_.object(), wanted, seeded);
-      results = gradient.attr("start")(export_inputs(inputs));
-    }
-    Tensors gradients(context.needs_grad.size());
-    const Tensors found = record_operation(gradient, inputs, results);
-    size_t next = 0;
-    for (const nb::handle i : gradient.attr("reached"))
-      gradients[nb::cast<size_t>(i)] = found[next++];
-    return gradients;
+    return differentiate_operation(operation_.object(), context);
   }
 
  private:
@@ -132,22 +76,14 @@ Tensors record_operation(const nb::object& operation, std::span<const Tensor> in
   {
     const Quiet quiet;
     for (const nb::handle result : results) {
-      const Memory memory = memory_of(result.ptr()).value();
-      Ref<Storage> storage = Storage::allocate(memory.dtype, memory.layout->numel);
-      if (storage->size > 0) std::memcpy(storage->data, memory.data, memory.end() - memory.data);
-      values.emplace_back(Root::make(std::move(storage)), memory.layout);
+      values.push_back(copy_of(memory_of(result.ptr()).value()));
       const bool has_history = !result.attr(FINEGRAD_NAME("grad_fn")).is_none();
       differentiable.push_back(has_history ? values.back() : Tensor());
     }
   }
   if (is_tracing()) trace_routine(std::make_shared<PyTorchRoutine>(operation), values, inputs);
   if (std::ranges::none_of(differentiable, &Tensor::defined)) return values;
-  // PyTorch's own rule may not need an operand, so the caller may change any but a parameter.
-  Tensors kept(inputs.begin(), inputs.end());
-  for (Tensor& input : kept) {
-    const Node* node = input.root().node.get();
-    if (node == nullptr || !node->is_read_only()) input = clone(input);
-  }
+  const Tensors kept = kept_operands(inputs);
   Tensors saved = kept;
   saved.insert(saved.end(), values.end() - nb::cast<int>(operation.attr("state_count")),
                values.end());
@@ -165,11 +101,19 @@ bool is_live(PyObject* object) {
          (as_native(object)->value.defined() || encoding_of(object) != nullptr);
 }
 
-void count(const std::string& name) {
-  if (nearest_call() == nullptr) return;
-  const nb::dict& counts = nearest_call()->fallbacks;
-  const nb::str key(name.c_str());
-  counts[key] = counts.contains(key) ? nb::cast<int64_t>(counts[key]) + 1 : 1;
+// A dictionary that finds an argument's stand-in under the hash of the tensor itself asks for the
+// truth of their comparison, where PyTorch would have stopped at their identity.
+bool is_key_comparison(PyObject* function, const Arguments& arguments) {
+  static const nb::handle truth = nb::getattr(pytorch.tensor_type, "__bool__").release();
+  const Tensor* equal =
+      truth.is(function) && active != nullptr ? tensor_of(arguments.values[0]) : nullptr;
+  if (equal == nullptr || equal->dtype() != DType::Bool) return false;
+  const auto is_key = [&](const Import& import) {
+    return as_native(import.object.ptr())->hash != 0 && import.value.shape() == equal->shape();
+  };
+  if (std::ranges::none_of(active->imports.all(), is_key)) return false;
+  const std::vector<bool> values = equal->values<bool>();
+  return std::ranges::find(values, false) == values.end();
 }
 
 // One call that finegrad has no op for.
@@ -177,23 +121,30 @@ class Fallback {
  public:
   Fallback(PyObject* function, const Arguments& arguments)
       : function_(function), arguments_(arguments) {
+    const bool has_inputs = active != nullptr && active->encoded_inputs && is_tracing();
+    const nb::object inputs = has_inputs ? active->encoded_inputs : nb::none();
     const Shut shut;
     operation_ = operations.attr("Operation")(nb::handle(function), positional_of(arguments),
-                                              keywords_of(arguments));
+                                              keywords_of(arguments), inputs);
     operands_ = operation_.attr("take_operands")();
     name_ = nb::cast<std::string>(operation_.attr("name"));
   }
 
-  nb::object run() {
+  // `plain` is the same call, if it may be one.
+  nb::object run(const std::optional<PlainCall>& plain) {
     await_hand_over();
     if (active == nullptr && !any_live()) return call_unwrapped(function_, arguments_);
-    const bool is_held =
-        nearest_call() != nullptr && std::ranges::all_of(operands(), tape_value_of);
-    if (!is_held && has("is_query")) return call_unwrapped(function_, arguments_);
-    if (is_held && !has("needs_real_tensors")) {
-      if (nb::object result = run_on_tape()) return result;
+    const bool is_held = nearest_call() != nullptr && may_run_natively() &&
+                         std::ranges::all_of(operands(), operand_value_of);
+    if (!is_held && has("is_query") && !any_live()) return call_unwrapped(function_, arguments_);
+    if (is_held && !has("needs_real_tensors") && !writes_to_mirror()) {
+      if (nb::object result = run_on_tape()) {
+        if (plain && has("is_plain"))
+          plain->learn(nb::getattr(operation_, "name"), {has("has_effects"), has("written")});
+        return result;
+      }
     }
-    count(name_);
+    count_fallback(nb::str(name_.c_str()));
     const std::string reason = name_ + " ran on PyTorch's own tensors";
     if (any_live() || has("may_change_operands") || nearest_call()->imports.any_written()) {
       return run_in_pytorch(function_, arguments_, reason);
@@ -206,14 +157,21 @@ class Fallback {
   std::span<PyObject* const> operands() const { return items_of(operands_.ptr()); }
   bool has(const char* trait) const { return is_true(operation_.attr(trait)); }
   bool any_live() const { return std::ranges::any_of(operands(), is_live); }
+  bool writes_to_mirror() const {
+    for (const nb::handle position : operation_.attr("written")) {
+      if (mirror_of(operand_value_of(operands()[nb::cast<size_t>(position)])->storage()))
+        return true;
+    }
+    return false;
+  }
 
   // Null, with nothing changed, if the op turns out to need PyTorch's own tensors.
   nb::object run_on_tape() {
     const Busy busy(*nearest_call());
     nb::list models;
     for (PyObject* operand : operands()) {
-      inputs_.push_back(*tape_value_of(operand));
-      models.append(nb::handle(encoding_of(operand) != nullptr ? unwrapped(operand) : Py_None));
+      inputs_.push_back(*operand_value_of(operand));
+      models.append(nb::handle(tensor_of(operand) == nullptr ? unwrapped(operand) : Py_None));
     }
     nb::object outcome;
     const bool is_traced = is_tracing();
@@ -226,7 +184,7 @@ class Fallback {
       throw;
     }
     if (outcome.is_none()) return {};
-    if (has("is_counted")) count(name_);
+    if (has("is_counted")) count_fallback(nb::str(name_.c_str()));
     if (!has("can_replay")) refuse_replay(name_ + " gave a result that a plan cannot check");
     if (is_tracing()) mark_site();
     if (has("is_recorded"))
@@ -255,7 +213,7 @@ class Fallback {
     if (kind == "operand") return nb::borrow(operands()[position]);
     Tensor value =
         kind == "view" ? view_of(position, nb::getattr(place, "geometry")) : outputs_[position];
-    if (kind == "leaf") value = make_leaf(value);
+    if (kind == "leaf") value = make_mirrored_leaf(value);
     const nb::object model = place.attr("model");
     return model.is_none() ? wrapped(std::move(value)) : make_encoded(std::move(value), model);
   }
@@ -269,7 +227,8 @@ class Fallback {
     Dims strides;
     parse(items_of(geometry.ptr())[0], sizes);
     parse(items_of(geometry.ptr())[1], strides);
-    return restride(inputs_[position], sizes, strides, nb::cast<int64_t>(geometry[2]));
+    const Tensor& base = inputs_[position];
+    return anchored(base, restride(base, sizes, strides, nb::cast<int64_t>(geometry[2])));
   }
 
   PyObject* function_;
@@ -283,6 +242,85 @@ class Fallback {
 
 }  // namespace
 
+nb::list export_inputs(std::span<const Tensor> inputs) {
+  nb::list tensors;
+  for (const Tensor& input : inputs) {
+    const nb::object tensor = export_tensor(input);
+    if (input.requires_grad()) call_method(tensor, FINEGRAD_NAME("requires_grad_"));
+    tensors.append(tensor);
+  }
+  return tensors;
+}
+
+nb::list export_arrays(std::span<const Array> arrays) {
+  nb::list tensors;
+  for (const Array& array : arrays) tensors.append(export_array(array));
+  return tensors;
+}
+
+Tensor copy_of(const Memory& memory) {
+  const Layout layout = memory.layout->dense ? memory.layout : Layout::dense_like(memory.layout);
+  Tensor copy(Root::make(Storage::allocate(memory.dtype, layout->numel)), layout);
+  const Array values = memory.array();
+  kernels::map(Op::Copy, copy.view().array(), {&values, 1});
+  return copy;
+}
+
+Tensors kept_operands(std::span<const Tensor> inputs) {
+  Tensors kept(inputs.begin(), inputs.end());
+  for (Tensor& input : kept) {
+    const Node* node = input.root().node.get();
+    if (node == nullptr || !node->is_read_only()) input = clone(input);
+  }
+  return kept;
+}
+
+void run_in_plan(const std::function<void()>& work) {
+  const nb::gil_scoped_acquire gil;
+  const Quiet quiet;
+  try {
+    work();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail(nb::str(error.value()).c_str());
+  }
+}
+
+void count_fallback(nb::handle name) {
+  if (nearest_call() == nullptr) return;
+  const nb::dict& counts = nearest_call()->fallbacks;
+  PyObject* before = PyDict_GetItem(counts.ptr(), name.ptr());
+  counts[name] = before != nullptr ? PyLong_AsLongLong(before) + 1 : 1;
+}
+
+Tensors differentiate_operation(const nb::object& operation, const FunctionContext& context) {
+  Tensors inputs(context.saved.begin(), context.saved.end());
+  nb::list seeded;
+  nb::list wanted;
+  for (size_t i = 0; i < context.grads.size(); ++i) {
+    if (!context.grads[i].defined()) continue;
+    seeded.append(i);
+    inputs.push_back(context.grads[i]);
+  }
+  for (size_t i = 0; i < context.needs_grad.size(); ++i) {
+    if (context.needs_grad[i]) wanted.append(i);
+  }
+  nb::object gradient;
+  nb::object results;
+  {
+    const InPyTorch in_pytorch;
+    const Quiet quiet;
+    gradient = operations.attr("Gradient")(operation, wanted, seeded);
+    results = gradient.attr("start")(export_inputs(inputs));
+  }
+  Tensors gradients(context.needs_grad.size());
+  const Tensors found = record_operation(gradient, inputs, results);
+  size_t next = 0;
+  for (const nb::handle i : gradient.attr("reached"))
+    gradients[nb::cast<size_t>(i)] = found[next++];
+  return gradients;
+}
+
 void load_fallback() { operations = nb::module_::import_("finegrad._fallback").release(); }
 
 nb::object fall_back(PyObject* function, const Arguments& arguments) {
@@ -293,7 +331,12 @@ nb::object fall_back(PyObject* function, const Arguments& arguments) {
   };
   if (active == nullptr && std::ranges::all_of(all_of(arguments), is_plain))
     return call_unwrapped(function, arguments);
-  return Fallback(function, arguments).run();
+  if (is_key_comparison(function, arguments)) return nb::bool_(true);
+  std::optional<PlainCall> plain =
+      active != nullptr ? PlainCall::of(function, arguments) : std::nullopt;
+  if (nb::object result = plain ? plain->run() : nb::object()) return result;
+  if (plain) plain->inputs.clear();
+  return Fallback(function, arguments).run(plain);
 }
 
 nb::object call_unwrapped(nb::handle function, const Arguments& arguments) {

@@ -1,9 +1,10 @@
 // Turns a call's native objects into torch tensors with the same memory, aliasing and history.
 //
 // Each root is exported once, and the objects on it become views of that tensor outside the
-// autograd node, where PyTorch lets them be written.
+// autograd node, where PyTorch lets them be written. A view of another object is taken from that.
 #include <unordered_map>
 
+#include "finegrad/autograd/view_set.h"
 #include "finegrad/ops/views.h"
 #include "native/call/encoded.h"
 #include "native/call/members.h"
@@ -19,19 +20,22 @@ struct Member {
 
 // The live objects on one root.
 struct Group {
-  std::vector<Member> members;
+  std::vector<Member> members;     // a view after those that it descends from
   Tensor whole;                    // what `real` holds
   const Member* exact = nullptr;   // the object that is `whole` itself, if one is
   const Import* import = nullptr;  // if `real` derives from an imported tensor
   nb::object real;
+  nb::object dtype;  // if its members are encodings in a wider one
+  bool is_retired = false;
 
   Root& root() const { return members.front().value.root(); }
 };
 
 // The import that the root is, or whose memory it views without history.
 const Import* import_behind(const Root& root) {
-  const Import* import = import_of(*root.storage);
-  if (import == nullptr || import->is_copy()) return nullptr;
+  const Mirror* mirror = mirror_of(*root.storage);
+  const Import* import = import_of(mirror != nullptr ? mirror->original.storage() : *root.storage);
+  if (import == nullptr || &import->value.storage() != root.storage.get()) return nullptr;
   return !root.node || &import->value.root() == &root ? import : nullptr;
 }
 
@@ -46,34 +50,88 @@ Tensor flat_view(Root& root) {
   return {Ref(&root), Layout::contiguous({end - begin}), begin};
 }
 
+bool is_source_of_all(const Member& source, const Group& group) {
+  const ViewSet set({&source.value, 1});
+  return set.empty() || std::ranges::all_of(group.members, [&](const Member& member) {
+           bool found = false;
+           set.for_each_passed(group.root().node.get(), member.value.lineage(),
+                               [&](size_t, const Lineage&) { found = true; });
+           return found;
+         });
+}
+
 // A body that goes on may ask where a view lies in its storage, so it gets all of that.
 void choose_whole(Group& group, bool body_continues) {
   const Tensor flat = flat_view(group.root());
-  int fitness = 0;
-  for (const Member& member : group.members) {
-    const Tensor& value = member.value;
-    const bool covers = value.layout()->dense && value.numel() == flat.numel();
-    const bool suffices = covers || value.numel() == 0 || !body_continues;
-    int found = covers ? 1 + int{value.lineage() == 0} : int{suffices && group.members.size() == 1};
-    if (is_inner_leaf(value)) found = 3;
-    if (found > fitness) group.exact = &member;
-    fitness = std::max(fitness, found);
-  }
-  group.whole = group.exact != nullptr ? group.exact->value : flat;
+  const Member& oldest = group.members.front();
+  const Tensor& value = oldest.value;
+  const bool covers = value.layout()->dense && value.numel() == flat.numel();
+  const bool suffices = value.numel() == 0 || (!body_continues && !value.layout()->may_overlap());
+  const bool is_alone = group.members.size() == 1;
+  if (is_inner_leaf(value) ||
+      (is_alone ? covers || suffices : covers && is_source_of_all(oldest, group)))
+    group.exact = &oldest;
+  group.whole = group.exact != nullptr ? value : flat;
 }
 
-nb::object view_of(nb::handle base, int64_t base_offset, const Tensor& value) {
+// Only memory of PyTorch's own can grow, so a result moves there if that is cheap and nothing else
+// can tell. One that requires a gradient cannot be resized anyway.
+nb::object export_resizable(const Tensor& x) {
+  constexpr int64_t kLargestMoved = 1 << 16;
+  const bool moves = x.storage().refs == 1 && !x.storage().lent &&
+                     x.layout()->covers(x.storage().size) && x.numel() <= kLargestMoved;
+  const nb::object real = export_tensor(x);
+  return moves ? call_method(real, FINEGRAD_NAME("clone")) : real;
+}
+
+nb::tuple geometry_of(const Layout& layout, int64_t offset) {
+  return nb::make_tuple(tuple_of(layout->sizes), tuple_of(layout->strides), offset);
+}
+
+// `base` holds `base_value`, which has the storage of `value`.
+nb::object view_of(nb::handle base, const Tensor& base_value, const Tensor& value) {
   const auto start = nb::cast<int64_t>(call_method(base, FINEGRAD_NAME("storage_offset")));
-  const int64_t delta = value.numel() == 0 ? 0 : value.offset() - base_offset;
-  return base.attr(FINEGRAD_NAME("as_strided"))(tuple_of(value.shape()), tuple_of(value.strides()),
-                                                start + delta);
+  const int64_t delta = value.numel() == 0 ? 0 : value.offset() - base_value.offset();
+  return base.attr(FINEGRAD_NAME("as_strided"))(*geometry_of(value.layout(), start + delta));
+}
+
+// The gradient of a view of a tensor whose elements overlap goes to the elements that it names.
+nb::object steered(nb::object view, int64_t size, const nb::tuple& place,
+                   const nb::tuple& base_place) {
+  pytorch.module.attr("steer_gradient")(view, size, place, base_place);
+  return view;
+}
+
+// `base` holds the original of the mirror that `value` is a view of.
+nb::object view_of_original(nb::handle base, const Mirror& mirror, const Tensor& value) {
+  const nb::tuple all = geometry_of(mirror.layout, 0);
+  const nb::tuple place = geometry_of(value.layout(), value.offset());
+  const std::optional<Tensor> view = mirror.in_original(value);
+  if (view) return steered(view_of(base, mirror.original, *view), mirror.copy->size, place, all);
+  // Where no view has these elements, PyTorch has made a copy too.
+  const nb::object copy = pytorch.module.attr("empty")(all[0], all[1], base.attr("dtype"));
+  return copy.attr("copy_")(base).attr("as_strided")(*place);
+}
+
+// Null unless PyTorch takes `value` for a view of `source`, and its place there is known.
+nb::object view_of_source(const Member& source, const Tensor& value) {
+  const nb::handle base = as_native(source.object.ptr())->real;
+  if (!source.value.layout()->may_overlap())
+    return is_stale(value) ? nb::object() : view_of(base, source.value, value);
+  if (!has_shadows(source.value) || is_stale(value)) return {};
+  const Shadow& outer = source.value.lineage().shadows().back();
+  const Shadow* inner = value.lineage().shadow_in(outer.anchor);
+  if (inner == nullptr) return {};
+  return steered(view_of(base, source.value, value), outer.anchor->dense_layout()->numel,
+                 geometry_of(inner->layout, inner->offset),
+                 geometry_of(outer.layout, outer.offset));
 }
 
 // The imported tensor as the root sees it: with its history, or without in one of three ways.
-nb::object as_seen_by(const Root& root, const Import& import) {
-  if (&root == &import.value.root() || root.kind == Root::Kind::NoGradView) return import.real;
-  if (root.kind == Root::Kind::Unversioned) return import.real.attr("data");
-  return call_method(import.real, FINEGRAD_NAME("detach"));
+nb::object as_seen_by(const Root& root, const Import& import, nb::object real) {
+  if (&root == &import.value.root() || root.kind == Root::Kind::NoGradView) return real;
+  if (root.kind == Root::Kind::Unversioned) return real.attr("data");
+  return call_method(real, FINEGRAD_NAME("detach"));
 }
 
 class Handover {
@@ -109,7 +167,6 @@ class Handover {
     std::optional<TorchGradMode> recording;
     if (has_history_) recording.emplace(true);
     export_roots();
-    write_back();
     watch_saved();
     for (Group& group : groups_) retire(group);
     for (const auto& [leaf, gradient] : gradients_) {
@@ -124,6 +181,8 @@ class Handover {
     for (NativeTensor* object = state_.live.first(); object != nullptr; object = object->next) {
       if (object->real == nullptr) take(object);
     }
+    for (NativeTensor* object = state_.encoded.first(); object != nullptr; object = object->next)
+      owners_[encoding_of(as_object(object))] = nb::borrow(as_object(object));
     for (Import& import : state_.imports.all()) retire(as_native(import.object.ptr()));
   }
 
@@ -141,7 +200,9 @@ class Handover {
     Node* node = value.root().node.get();
     if (!leaves_.try_emplace(node).second) return;
     auto source = std::make_shared<Source>();
-    source->real = export_tensor(value).attr("requires_grad_")();
+    const Mirror* mirror = mirror_of(value.storage());
+    source->real =
+        export_tensor(mirror != nullptr ? mirror->original : value).attr("requires_grad_")();
     if (const Tensor& gradient = as_leaf(node)->grad; gradient.defined()) {
       take(as_native(gradients_.emplace_back(source->real, wrapped(gradient)).second.ptr()));
     }
@@ -151,10 +212,6 @@ class Handover {
   void check_imports() {
     for (Import& import : state_.imports.all()) {
       has_history_ |= import.recorded;
-      if (import.is_copy() && import.value.storage().version != 0) {
-        fail("in-place write: expected a tensor whose elements do not overlap, got an expanded ",
-             "one that requires a gradient; clone it before the call");
-      }
       // Another thread, or code that the doors do not see, has written to it.
       if (version_of(import.real) == import.version) continue;
       overwritten_.push_back(&import);
@@ -162,50 +219,112 @@ class Handover {
     }
   }
 
+  // The object that a member encodes, if any.
+  nb::handle owner_of(const Member& member) const {
+    const auto found = owners_.find(member.object.ptr());
+    return found == owners_.end() ? nb::handle() : nb::handle(found->second);
+  }
+
+  static bool is_complex(nb::handle owner) {
+    return is_true(call_method(unwrapped(owner.ptr()), FINEGRAD_NAME("is_complex")));
+  }
+
+  // Gives a group its torch tensor, unless that needs a node.
+  bool settle(Group& group) {
+    std::ranges::stable_sort(group.members, {},
+                             [](const Member& m) { return m.value.lineage().serial(); });
+    const Root& root = group.root();
+    const nb::handle owner = owner_of(group.members.front());
+    if (owner && !is_complex(owner)) group.dtype = nb::getattr(unwrapped(owner.ptr()), "dtype");
+    group.import = import_behind(root);
+    if (group.import != nullptr) {
+      group.whole = group.import->value;
+      return true;
+    }
+    choose_whole(group, body_continues_);
+    if (is_inner_leaf(group.whole)) {
+      group.real = leaves_[root.node.get()]->real;
+    } else if (!root.node) {
+      const Mirror* mirror = mirror_of(*root.storage);
+      if (mirror != nullptr) group.exact = nullptr;
+      group.real =
+          mirror != nullptr ? export_tensor(mirror->original) : export_resizable(group.whole);
+    }
+    return group.real.is_valid();
+  }
+
   void export_roots() {
     std::vector<Tensor> outputs;
-    std::vector<nb::object*> places;
+    std::vector<Group*> computed;
+    std::vector<const Import*> written;
     for (Group& group : groups_) {
-      group.import = import_behind(group.root());
-      if (group.import != nullptr) continue;
-      choose_whole(group, body_continues_);
-      if (is_inner_leaf(group.whole)) {
-        group.real = leaves_[group.root().node.get()]->real;
-      } else if (group.whole.requires_grad()) {
-        outputs.push_back(group.whole);
-        places.push_back(&group.real);
-      } else {
-        group.real = export_tensor(group.whole);
-      }
+      if (settle(group)) continue;
+      outputs.push_back(group.whole);
+      computed.push_back(&group);
     }
     for (auto& [node, source] : leaves_) node->extras->payload = source;
     for (const Import& import : state_.imports.all()) {
-      if (import.recorded) outputs.push_back(import.value);
-    }
-    if (outputs.empty()) return;
-    histories_ = attach(outputs, watches_, state_.origin);
-    if (body_continues_) {
-      if (!state_.pasts) state_.pasts = pytorch.module.attr("Pasts")();
-      for (const nb::object& output : histories_) state_.pasts.attr("add_node")(nodes_, output);
-    }
-    for (size_t i = 0; i < places.size(); ++i) *places[i] = histories_[i];
-    histories_.erase(histories_.begin(), histories_.begin() + std::ssize(places));
-  }
-
-  // The values are in place already: the copy gives the tensor, and its base, the new history.
-  void write_back() {
-    size_t next = 0;
-    for (const Import& import : state_.imports.all()) {
       if (import.recorded) {
-        import.real.attr(FINEGRAD_NAME("copy_"))(histories_[next++]);
+        outputs.push_back(import.value);
+        written.push_back(&import);
       } else if (import.versioned) {
         pytorch.increment_version(nb::make_tuple(import.real));
       }
     }
+    if (outputs.empty()) return;
+    attach(outputs, earlier_results(), watches_, state_.origin, [&](size_t i, nb::object real) {
+      if (i >= computed.size()) return write_back(*written[i - computed.size()], real);
+      computed[i]->real = std::move(real);
+      return results_of(*computed[i]);
+    });
+  }
+
+  // Views of leaves, which need no node, and the results of the graph that this call
+  // differentiates.
+  std::vector<Result> earlier_results() {
+    std::vector<Result> results = state_.inherited.live_results();
+    for (Group& group : groups_) {
+      const Node* node = group.root().node.get();
+      if (node == nullptr || !node->is_leaf() || (group.import == nullptr && !group.real)) continue;
+      for (Result& result : results_of(group)) {
+        if (result.value.lineage()) results.push_back(std::move(result));
+      }
+    }
+    return results;
+  }
+
+  std::vector<Result> results_of(Group& group) {
+    retire(group);
+    std::vector<Result> results;
+    if (group.import == nullptr && group.exact == nullptr)
+      results.push_back({group.whole, group.real});
+    for (const Member& member : group.members) {
+      results.push_back({member.value, nb::borrow(unwrapped(member.object.ptr()))});
+      const nb::handle owner = owner_of(member);
+      if (!owner || !is_complex(owner)) continue;
+      decode(as_native(owner.ptr()));
+      results.back().owner = nb::borrow(unwrapped(owner.ptr()));
+      results.back().real = pytorch.module.attr("encode")(results.back().owner);
+    }
+    return results;
+  }
+
+  // The values are in place already: the copy gives the tensor, and its base, the new history.
+  std::vector<Result> write_back(const Import& import, nb::handle history) {
+    import.real.attr(FINEGRAD_NAME("copy_"))(history);
+    const auto group = positions_.find(&import.value.root());
+    std::vector<Result> results;
+    if (group != positions_.end()) results = results_of(groups_[group->second]);
+    results.push_back({import.value, import.real, true});
+    if (import.base == nullptr) return results;
+    for (const Import* other : import.overlapping) {
+      if (other->base == &import) results.push_back({other->value, other->real, false, false});
+    }
+    return results;
   }
 
   void watch_saved() {
-    if (state_.inherited) *watches_ = *state_.inherited;
+    if (state_.inherited.watches) *watches_ = *state_.inherited.watches;
     for (const Import& import : state_.imports.all()) {
       if (import.storage->readers == nullptr) continue;
       const bool is_stale = std::ranges::find(overwritten_, &import) != overwritten_.end();
@@ -215,7 +334,7 @@ class Handover {
     }
     for (const Group& group : groups_) {
       const Root& root = group.root();
-      if (!group.real || root.storage->readers == nullptr) continue;
+      if (group.import != nullptr || root.storage->readers == nullptr) continue;
       if (root.kind == Root::Kind::Unversioned) continue;
       watches_->push_back(
           {root.storage, call_method(group.real, FINEGRAD_NAME("detach")), version_of(group.real)});
@@ -223,30 +342,48 @@ class Handover {
   }
 
   void retire(Group& group) {
-    const Ref<Root> root(&group.root());
+    if (std::exchange(group.is_retired, true)) return;
+    const Root& root = group.root();
     std::optional<TorchGradMode> grad_mode;
     if (group.import != nullptr) {
-      group.real = as_seen_by(*root, *group.import);
-      if (root->kind == Root::Kind::NoGradView) grad_mode.emplace(false);
+      const nb::object& real = group.import->real;
+      group.real =
+          as_seen_by(root, *group.import, group.dtype ? real.attr("_finegrad_original") : real);
+      if (root.kind == Root::Kind::NoGradView) grad_mode.emplace(false);
     }
-    const int64_t offset = group.import != nullptr ? 0 : group.whole.offset();
+    if (group.dtype) group.real = pytorch.module.attr("decode")(group.real, group.dtype);
+    std::vector<Tensor> values;
+    for (size_t i = 0; group.members.size() > 1 && i < group.members.size(); ++i)
+      values.push_back(group.members[i].value);
+    const ViewSet sources(values);
     for (const Member& member : group.members) {
       NativeTensor* object = as_native(member.object.ptr());
-      const Tensor& value = member.value;
-      // A detached import is no view, so it can become a leaf or be resized.
-      const bool is_whole = group.import != nullptr && !group.real.is(group.import->real) &&
-                            value.layout() == group.import->memory.layout && value.offset() == 0 &&
-                            group.members.size() == 1;
-      nb::object real =
-          &member == group.exact || is_whole ? group.real : view_of(group.real, offset, value);
-      if (object->dict != nullptr) move_attributes(object, real);
-      if (nb::len(nodes_) > 0 && value.requires_grad() &&
-          !(&member == group.exact && value.root().node->is_leaf() && value.lineage() == 0)) {
-        state_.pasts.attr("add")(real, Past{value}, nodes_);
-      }
+      nb::object real = tensor_for(group, member, sources);
+      if (object->dict != nullptr) move_attributes(object, real, root.node.get());
       object->real = real.release().ptr();
       retire(object);
     }
+  }
+
+  static nb::object tensor_for(const Group& group, const Member& member, const ViewSet& sources) {
+    const Tensor& value = member.value;
+    // A detached import is no view, so it can become a leaf or be resized.
+    const bool is_whole = group.import != nullptr && &value.root() != &group.whole.root() &&
+                          value.root().kind != Root::Kind::NoGradView &&
+                          value.layout() == group.whole.layout() && value.offset() == 0 &&
+                          group.members.size() == 1;
+    if (&member == group.exact || is_whole) return group.real;
+    const bool is_original = group.import != nullptr || !value.requires_grad() ||
+                             (value.root().node->is_leaf() && group.exact != nullptr);
+    const Mirror* mirror = is_original ? mirror_of(value.storage()) : nullptr;
+    if (mirror != nullptr) return view_of_original(group.real, *mirror, value);
+    nb::object real;
+    sources.for_each_passed(value.root().node.get(), value.lineage(),
+                            [&](size_t i, const Lineage& child) {
+                              if (!real && child && &group.members[i] < &member)
+                                real = view_of_source(group.members[i], value);
+                            });
+    return real ? real : view_of(group.real, group.whole, value);
   }
 
   void retire(NativeTensor* object) {
@@ -261,12 +398,13 @@ class Handover {
     nb::delattr(held, FINEGRAD_NAME("_finegrad_encoding"));
     const nb::object real =
         pytorch.module.attr("decode")(encoding, nb::getattr(object->real, "dtype"));
-    move_attributes(object, real);
+    move_attributes(object, real, nullptr);
     Py_SETREF(object->real, Py_NewRef(real.ptr()));
   }
 
-  static void move_attributes(NativeTensor* object, nb::handle real) {
-    pytorch.module.attr("move_attributes")(nb::handle(object->dict), real);
+  static void move_attributes(NativeTensor* object, nb::handle real, const Node* node) {
+    pytorch.module.attr("move_attributes")(nb::handle(object->dict), real,
+                                           node != nullptr ? node->order : 0);
   }
 
   State& state_;
@@ -274,18 +412,18 @@ class Handover {
   bool has_history_ = false;
   std::vector<Group> groups_;
   std::unordered_map<const Root*, size_t> positions_;  // in `groups_`
+  std::unordered_map<PyObject*, nb::object> owners_;   // of encodings
   std::vector<Tensor> inner_leaves_;
   std::unordered_map<Node*, std::shared_ptr<Source>> leaves_;
   std::vector<std::pair<nb::object, nb::object>> gradients_;  // of leaves
   std::vector<const Import*> overwritten_;
-  nb::list nodes_;                     // of PyTorch, weakly, if the body goes on
-  std::vector<nb::object> histories_;  // for the imports that are owed one, in order
   std::shared_ptr<Watches> watches_ = std::make_shared<Watches>();
 };
 
 }  // namespace
 
 void hand_over(State& state, bool body_continues) {
+  state.encoded_inputs.reset();
   if (state.live.first() == nullptr && state.imports.all().empty()) return;
   Handover(state, body_continues).run();
 }

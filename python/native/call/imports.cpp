@@ -1,6 +1,7 @@
 #include "native/call/imports.h"
 
 #include "finegrad/ops/create.h"
+#include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "native/call/state.h"
 
@@ -37,11 +38,29 @@ int64_t offset_within(const Import& view, const Import& base) {
 }
 
 void link_overlapping(Import& a, Import& b) {
-  if (&a == &b || !a.memory.overlaps(b.memory)) return;
+  if (&a == &b || !a.memory.array().overlaps(b.memory.array())) return;
   if (std::ranges::find(a.overlapping, &b) != a.overlapping.end()) return;
   a.overlapping.push_back(&b);
   b.overlapping.push_back(&a);
   refuse_replay("it writes to a tensor that overlaps another");
+}
+
+// After any write to its base PyTorch gives a view a new history, without the hooks of the old one.
+void renew_history(Import& import) {
+  Root& root = import.value.root();
+  if (!import.source || !import.source->snapshot || import.is_renewed || import.is_copy() ||
+      source_of(root.node.get()) != import.source.get()) {
+    return;
+  }
+  import.is_renewed = true;
+  {
+    const Quiet quiet;
+    if (autograd_base(import.real).is(import.real)) return;
+  }
+  refuse_replay("it writes, without gradients, to the memory of a view that requires one");
+  const auto earlier = std::exchange(import.source, std::make_shared<Source>(*import.source));
+  earlier->real.reset();
+  root.node = make_leaf(detach(import.value), import.source).root().node;
 }
 
 }  // namespace
@@ -51,6 +70,7 @@ void Loan::before_write(Root& /*root*/, bool /*recorded*/) {
 }
 
 void Loan::after_write(Root& root, bool recorded) {
+  Mirrored::after_write(root, recorded);
   if (import != nullptr) return import->owner->after_write(*import, root, recorded);
   if (root.kind == Root::Kind::Unversioned) return;
   const nb::gil_scoped_acquire gil;
@@ -71,7 +91,7 @@ Import* Imports::add(PyObject* real) {
     made.storage = Ref(&made.value.storage());
     if (nb::getattr(real, FINEGRAD_NAME("requires_grad")).is(Py_True)) {
       made.source = make_source(real, made.memory.layout);
-      made.value = make_leaf(made.value, made.source);
+      made.value = make_mirrored_leaf(made.value, made.source);
     }
   }
   // PyTorch released the GIL meanwhile, so another thread of the body may have been quicker.
@@ -113,7 +133,12 @@ void Imports::before_write(Import& target) {
 
 void Imports::after_write(Import& target, const Root& root, bool recorded) {
   any_written_ = target.written = true;
+  for (const Import* other : target.overlapping) other->loan().refresh();
   target.versioned |= root.kind != Root::Kind::Unversioned;
+  if (!recorded && root.kind != Root::Kind::Unversioned) {
+    renew_history(target);
+    for (Import* other : target.overlapping) renew_history(*other);
+  }
   if (!recorded || &root != &target.value.root()) return;
   target.recorded = true;
   if (!target.overlapping.empty()) share_history(target);
@@ -158,6 +183,8 @@ void Imports::share_history(Import& written) {
   any_written_ = base->written = base->recorded = true;
   for (Import* member : family) {
     member->base = base;
+    // Their views now meet on one node, and need labels that no others have.
+    member->storage->views = std::max(member->storage->views, Lineage::kAnonymous);
     member->value.root().node = shared.node;
     member->value.root().origin = offset_within(*member, *base);
     link_overlapping(*base, *member);

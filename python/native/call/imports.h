@@ -4,7 +4,7 @@
 #include <list>
 #include <unordered_map>
 
-#include "finegrad/autograd/grad.h"
+#include "native/call/mirrors.h"
 #include "native/call/pytorch.h"
 
 namespace finegrad::python {
@@ -27,7 +27,7 @@ class Imports;
 struct Import;
 
 // Keeps a torch tensor's memory alive, and tells its call or PyTorch of writes.
-struct Loan : Lender {
+struct Loan : Mirrored {
   nb::object alias;          // shares the tensor's memory and version counter, but not its history
   Import* import = nullptr;  // null once the call has let go of it
 
@@ -42,13 +42,14 @@ struct Import {
   Memory memory;
   int64_t version = 0;
   Ref<Storage> storage;  // the lent memory
-  Tensor value;          // on a copy, if it requires a gradient and its elements overlap
+  Tensor value;          // on a mirror, if it requires a gradient and its elements overlap
   nb::object object;     // the native one
   std::shared_ptr<Source> source;
 
   bool written = false;
-  bool versioned = false;  // a write was one that PyTorch counts
-  bool recorded = false;   // `real` is owed the history of `value`
+  bool versioned = false;   // a write was one that PyTorch counts
+  bool recorded = false;    // `real` is owed the history of `value`
+  bool is_renewed = false;  // as a view, it has the history that follows a write
 
   std::vector<Import*> overlapping;  // complete once it is written
   Import* base = nullptr;            // the import whose history it shares, as a view does

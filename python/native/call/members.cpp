@@ -46,14 +46,10 @@ const Tensor* inner_result(PyObject* object) {
   return value != nullptr && value->requires_grad() && !is_inner_leaf(*value) ? value : nullptr;
 }
 
-nb::object retained_by(PyObject* object) {
-  return nb::getattr(object, FINEGRAD_NAME("_finegrad_retained"), nb::none());
-}
-
 nb::object get_grad(nb::handle function, const Arguments& arguments) {
   PyObject* self = arguments.values[0];
   if (const Leaf* leaf = inner_leaf(self)) return wrapped_or_none(leaf->grad);
-  if (inner_tensor(self) != nullptr) return nb::getattr(retained_by(self), "grad", nb::none());
+  if (inner_tensor(self) != nullptr) return nb::none();
   refuse_replay("it reads the .grad of a tensor from outside");
   return call_unwrapped(function, arguments);
 }
@@ -106,7 +102,7 @@ nb::object require_grad(nb::handle /*function*/, const Arguments& arguments) {
   if (value->requires_grad() == wanted) return nb::borrow(self);
   Tensor* inner = inner_tensor(self);
   if (inner == nullptr || !is_floating(inner->dtype()) || inner_result(self) != nullptr) return {};
-  inner->set_requires_grad(wanted);
+  *inner = wanted ? make_mirrored_leaf(*inner) : detach(*inner);
   return nb::borrow(self);
 }
 
@@ -116,10 +112,12 @@ nb::object set_requires_grad(nb::handle function, const Arguments& arguments) {
   return require_grad(function, arguments) ? nb::none() : nb::object();
 }
 
+// PyTorch gives a view a new history whenever its base is written, and its hooks stay behind.
 nb::object register_hook(nb::handle /*function*/, const Arguments& arguments) {
-  const Tensor* value = inner_result(arguments.values[0]);
+  const nb::handle self = arguments.values[0];
+  const Tensor* value = inner_result(self.ptr());
   PyObject* given = argument(arguments, 1, "hook");
-  if (value == nullptr || given == nullptr) return {};
+  if (value == nullptr || given == nullptr || value->lineage()) return {};
   const auto run = [hook = nb::borrow(given)](const Tensor& gradient) {
     State& state = *nearest_call();
     open_call(state);
@@ -129,29 +127,17 @@ nb::object register_hook(nb::handle /*function*/, const Arguments& arguments) {
     return gradient_of(result.is_none() ? passed.ptr() : result.ptr());
   };
   const std::function<void()> remove = add_hook(*value, run);
-  return pytorch.module.attr("HookHandle")(nb::cpp_function([remove] { remove(); }));
+  return pytorch.module.attr("HookHandle")(self, nb::handle(given), value->root().node->order,
+                                           nb::cpp_function([remove] { remove(); }));
 }
 
+// A computed tensor's gradient is retained by PyTorch, which follows it through writes.
 nb::object retain_grad(nb::handle /*function*/, const Arguments& arguments) {
-  PyObject* self = arguments.values[0];
-  if (inner_leaf(self) != nullptr) return nb::none();
-  const Tensor* value = inner_result(self);
-  if (value == nullptr) return {};
-  if (!retained_by(self).is_none()) return nb::none();
-  const nb::object retained = pytorch.module.attr("RetainedGradient")();
-  nb::setattr(self, FINEGRAD_NAME("_finegrad_retained"), retained);
-  add_hook(*value, [retained](const Tensor& gradient) {
-    const Tensor copy = clone(gradient);
-    const Quiet quiet;
-    retained.attr("add")(export_tensor(copy));
-    return Tensor();
-  });
-  return nb::none();
+  return inner_leaf(arguments.values[0]) != nullptr ? nb::none() : nb::object();
 }
 
 nb::object get_retains_grad(nb::handle /*function*/, const Arguments& arguments) {
-  PyObject* self = arguments.values[0];
-  return inner_tensor(self) == nullptr ? nb::object() : nb::bool_(!retained_by(self).is_none());
+  return inner_tensor(arguments.values[0]) == nullptr ? nb::object() : nb::bool_(false);
 }
 
 // `repr` and `format`, which show whether a tensor has a history.
@@ -214,7 +200,7 @@ nb::object run_member(PyObject* function, const Arguments& arguments) {
   if (position == nullptr || arguments.count == 0) return {};
   const Row& row = kRows[PyLong_AsSize_t(position)];
   if (is_tracing()) mark_site();
-  if (std::ranges::none_of(all_of(arguments), encoding_of)) {
+  if (may_run_natively() && std::ranges::none_of(all_of(arguments), encoding_of)) {
     if (nb::object result = row.run(function, arguments)) return result;
   }
   return run_in_pytorch(function, arguments,
@@ -223,7 +209,7 @@ nb::object run_member(PyObject* function, const Arguments& arguments) {
 
 bool is_inner_leaf(const Tensor& value) {
   const Node* node = value.root().node.get();
-  return node != nullptr && node->is_leaf() && value.lineage() == 0 && source_of(node) == nullptr;
+  return node != nullptr && node->is_leaf() && !value.lineage() && source_of(node) == nullptr;
 }
 
 }  // namespace finegrad::python

@@ -87,7 +87,6 @@ void load_pytorch() {
   pytorch.get_default_dtype = find("get_default_dtype");
   pytorch.disable_torch_function = find("DisableTorchFunction");
   pytorch.increment_version = find("increment_version");
-  pytorch.attach = find("attach");
   pytorch.keeps_graph = find("keeps_graph");
   pytorch.runs_every_node = find("runs_every_node");
   exchange = static_cast<const Exchange*>(

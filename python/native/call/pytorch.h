@@ -13,7 +13,7 @@ struct PyTorch {
   nb::handle tensor_type, parameter_type;
   nb::handle is_grad_enabled, set_grad_enabled, get_default_dtype;
   nb::handle disable_torch_function, increment_version;
-  nb::handle attach, keeps_graph, runs_every_node;
+  nb::handle keeps_graph, runs_every_node;
 };
 extern PyTorch pytorch;
 
@@ -44,8 +44,7 @@ struct Memory {
   Layout layout;
   DType dtype;
 
-  std::byte* end() const { return data + layout->extent * size_of(dtype); }
-  bool overlaps(const Memory& other) const { return data < other.end() && other.data < end(); }
+  Array array() const { return {data, layout.get(), dtype}; }
 };
 
 // Nothing if finegrad cannot hold the tensor.

@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "finegrad/tensor/flag.h"
 #include "finegrad/trace/tracing.h"
 #include "native/call/graph.h"
 #include "native/call/imports.h"
@@ -55,10 +56,10 @@ struct Call::State {
   ObjectList encoded;  // of a dtype that finegrad lacks
   ObjectList retired;  // forwarding to a torch tensor
   Imports imports;
-  std::vector<nb::object> holders;     // where the body may have left native objects
-  std::shared_ptr<Watches> inherited;  // of the graph that this call differentiates
-  nb::object pasts;  // a `finegrad._torch.Pasts`, once the body has handed something over
+  std::vector<nb::object> holders;  // where the body may have left native objects
+  Inheritance inherited;            // from the graph that this call differentiates
   nb::dict fallbacks;
+  nb::object encoded_inputs;       // a `finegrad._encoding.Inputs`, once a guard has needed one
   PyFrameObject* entry = nullptr;  // the frame that opened the doors
 
   // PyTorch releases the GIL, so the threads of one body take turns: a hand-over starts once none
@@ -68,13 +69,10 @@ struct Call::State {
 
   bool open = false;     // PyTorch's entry points lead to finegrad
   bool passive = false;  // the body has entered a mode that only PyTorch implements
-  Origin origin = Origin::Replay;
+  Origin origin = Origin::Shared;
 };
 
 using State = Call::State;
-
-// The call that this thread's ops run in. Null also while that call is passive or suspended.
-extern constinit thread_local State* active;
 
 // This thread's innermost call, or null.
 State* own_call();
@@ -86,6 +84,9 @@ void open_call(State& state);
 
 // Copies PyTorch's modes into finegrad's. False if finegrad lacks the default dtype.
 bool adopt_modes();
+
+// Makes a thread without a call ask PyTorch for its modes again before its next op.
+void forget_modes();
 
 // Gives every live native object a torch tensor with its history, to which it then forwards, and
 // gives the imports their writes. Whatever the body uses afterwards is imported anew.
@@ -137,19 +138,6 @@ class Busy {
 
  private:
   State& state_;
-};
-
-// Sets a flag until the end of a scope.
-class Flag {
- public:
-  explicit Flag(bool& flag) : flag_(flag), before_(std::exchange(flag, true)) {}
-  Flag(const Flag&) = delete;
-  Flag& operator=(const Flag&) = delete;
-  ~Flag() { flag_ = before_; }
-
- private:
-  bool& flag_;
-  bool before_;
 };
 
 // In this scope the doors lead to PyTorch, and nothing is traced.

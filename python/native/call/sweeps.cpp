@@ -1,5 +1,6 @@
 #include "native/call/sweeps.h"
 
+#include "finegrad/autograd/components.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/function.h"
@@ -100,68 +101,6 @@ nb::object deliver(const nb::list& gradients, std::span<PyObject* const> inputs,
   return nb::tuple(gradients);
 }
 
-// What reaches `past` from the gradients at `edges` of PyTorch's graph.
-Tensor hidden_gradient(const Past& past, nb::handle edges, std::span<PyObject* const> gradients) {
-  Tensors outputs;
-  Tensors seeds;
-  size_t next = 0;
-  for (const nb::handle edge : edges) {
-    PyObject* gradient = gradients[next++];
-    const Tensor& output =
-        outputs_of(nb::getattr(edge, "node"))[nb::cast<size_t>(edge.attr("output_nr"))];
-    if (gradient == Py_None || !output.defined()) continue;
-    outputs.push_back(output);
-    seeds.push_back(gradient_of(gradient));
-  }
-  if (outputs.empty()) return {};
-  return grad(outputs, {&past.value, 1}, seeds, {true, modes.grad_enabled})[0];
-}
-
-// Once handed over, an input lies inside nodes that compute other tensors from it, where PyTorch
-// sees no path. So it is asked for the gradients of those, and the tape adds the rest.
-nb::object grad_across_nodes(nb::handle function, const Arguments& arguments) {
-  hand_over_for("autograd.grad reaches beyond the call", all_of(arguments));
-  const nb::object pasts = nearest_call() == nullptr ? nb::object() : nearest_call()->pasts;
-  const std::vector<PyObject*> inputs = listed(arguments.values[1]);
-  std::vector<nb::object> found;  // for each input, None or its past and some edges
-  nb::list asked;
-  for (PyObject* input : inputs) asked.append(nb::handle(unwrapped(input)));
-  for (size_t i = 0; i < inputs.size() && pasts; ++i) {
-    const Quiet quiet;
-    found.push_back(pasts.attr("find")(asked[i]));
-    if (!found[i].is_none()) asked.extend(nb::object(found[i][1]));
-  }
-  if (asked.size() == inputs.size()) return call_unwrapped(function, arguments);
-
-  const nb::dict options = keywords_of(arguments);
-  options["allow_unused"] = options["retain_graph"] = true;
-  options["materialize_grads"] = false;
-  const nb::object results =
-      with_arguments(nb::make_tuple(nb::handle(arguments.values[0]), asked).ptr(), options.ptr(),
-                     [&](const Arguments& wider) { return call_unwrapped(function, wider); });
-  // The body may be in a mode in which its own call takes no tensors.
-  Call call;
-  nearest_call()->origin = Origin::Shared;
-  const bool create_graph = flag(arguments, 4, "create_graph", false);
-  const GradMode recording(create_graph);
-  nb::list totals;
-  const std::span<PyObject* const> gradients = items_of(results.ptr());
-  for (size_t i = 0, next = inputs.size(); i < inputs.size(); ++i) {
-    nb::object total = nb::borrow(gradients[i]);
-    if (!found[i].is_none()) {
-      const nb::object edges = found[i][1];
-      const Tensor hidden =
-          hidden_gradient(nb::cast<const Past&>(found[i][0]), edges, gradients.subspan(next));
-      next += nb::len(edges);
-      if (hidden.defined())
-        total = wrapped(total.is_none() ? hidden : hidden + gradient_of(total.ptr()));
-    }
-    totals.append(total);
-  }
-  const nb::object finished = call.finish(totals);
-  return deliver(nb::borrow<nb::list>(finished), inputs, arguments);
-}
-
 }  // namespace
 
 nb::object tensor_backward(nb::handle /*function*/, const Arguments& arguments) {
@@ -179,9 +118,9 @@ nb::object autograd_grad(nb::handle function, const Arguments& arguments) {
   const std::optional<Start> start = start_of(arguments, 2, "grad_outputs");
   const std::optional<Tensors> inputs = differentiable(arguments.values[1]);
   const std::vector<PyObject*> objects = listed(arguments.values[1]);
-  if (!start || !inputs || std::ranges::any_of(objects, involves_pytorch)) {
-    return grad_across_nodes(function, arguments);
-  }
+  if (!start || !inputs || std::ranges::any_of(objects, involves_pytorch))
+    return run_in_pytorch(function, arguments, "autograd.grad reaches beyond the call");
+  require_certain_gradient(start->outputs, *inputs);
   nb::list gradients;
   for (Tensor& gradient : grad(start->outputs, *inputs, start->seeds, start->options))
     gradients.append(wrapped_or_none(std::move(gradient)));

@@ -76,8 +76,11 @@ Tensor tensor_from_array(PyObject* array) {
   if (!nb::getattr(description, "isnative").is(Py_True)) return {};
   const std::optional<DType> dtype = numpy_dtype(nb::getattr(description, "type").ptr());
   Dims shape;
-  if (!dtype || !nb::getattr(nb::getattr(array, "flags"), "c_contiguous").is(Py_True) ||
-      !parse(nb::getattr(array, "shape").ptr(), shape)) {
+  if (!dtype || !parse(nb::getattr(array, "shape").ptr(), shape)) return {};
+  // PyTorch refuses an array that runs backwards.
+  Dims strides;
+  if (!parse(nb::getattr(array, "strides").ptr(), strides) ||
+      std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; })) {
     return {};
   }
   const nb::object bytes = nb::getattr(array, "tobytes")();

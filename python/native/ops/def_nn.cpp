@@ -24,9 +24,18 @@ Tensor gelu_by(In x, Text approximation) {
   return approximation == "none" ? activate<Op::Gelu>(x) : Tensor();
 }
 
-// Only when it draws nothing.
+// PyTorch draws the mask as its own dropout would, and the rest is native.
 Tensor dropout(In x, double p, bool training) {
-  return p >= 0 && p <= 1 && (!training || p == 0) ? x : Tensor();
+  if (p >= 0 && p <= 1 && (!training || p == 0)) return x;
+  if (!(p > 0 && p < 1) || !is_floating(x.dtype()) || !x.layout()->contiguous || x.numel() == 0)
+    return {};
+  static const nb::handle draw = nb::getattr(nb::module_::import_("torch"), "bernoulli").release();
+  const Tensor input = x;
+  const nb::object model = nb::steal(wrap(zeros(x.shape(), x.dtype())));
+  const nb::float_ kept(1 - p);
+  PyObject* const values[] = {model.ptr(), kept.ptr()};
+  const nb::object mask = fall_back(draw.ptr(), {values, 2, nullptr});
+  return input * (*peek(mask.ptr()) / (1 - p));
 }
 
 Reduction reduction_named(Text name) {

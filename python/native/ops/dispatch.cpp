@@ -111,7 +111,7 @@ std::string describe_failure(const NativeOp& op, const Arguments& arguments, std
 }
 
 PyObject* run(const NativeOp* op, PyObject* function, const Arguments& arguments) {
-  if (op != nullptr) {
+  if (op != nullptr && may_run_natively()) {
     try {
       if (PyObject* result = run_natively(*op, arguments)) return result;
     } catch (const Error& refusal) {

@@ -80,6 +80,7 @@ bool cut(PyObject* key, int64_t& size, int64_t& start) {
 
 // The same, and sooner for positions alone, whose layout needs no search.
 [[gnu::always_inline]] inline Tensor short_view(const Tensor& x, PyObject* const& key) {
+  if (has_shadows(x)) return {};
   const auto keys = PyTuple_CheckExact(key) ? items_of(key) : std::span(&key, 1);
   int64_t delta = 0;
   Layout rest = x.layout();

@@ -1,32 +1,12 @@
-// Asks PyTorch, partly by private names, which modes are active.
+// Asks PyTorch which modes are active.
 #include "native/replay/ambient.h"
 
-#include <array>
 #include <vector>
 
-#include "native/call/call.h"
+#include "native/call/pytorch.h"
 
 namespace finegrad::python {
 namespace {
-
-struct ModeName {
-  const char* query;  // under torch._C; a call gives something true while the mode is on
-  const char* mode;
-  bool takes_flag = false;
-};
-
-constexpr std::array kModes = {
-    ModeName{"_are_functorch_transforms_active", "a torch.func transform"},
-    ModeName{"_dynamo.eval_frame.get_eval_frame_callback", "torch.compile"},
-    ModeName{"_is_tracing", "torch.jit.trace"},
-    ModeName{"is_anomaly_enabled", "anomaly mode"},
-    ModeName{"_is_any_autocast_enabled", "autocast"},
-    ModeName{"is_inference_mode_enabled", "inference mode"},
-    ModeName{"_len_torch_dispatch_stack", "a TorchDispatchMode"},
-    ModeName{"_len_torch_function_stack", "a TorchFunctionMode or a default device"},
-    ModeName{"_is_torch_function_all_disabled", "DisableTorchFunction"},
-    ModeName{"_autograd._top_saved_tensors_default_hooks", "a saved-tensor hook", true},
-};
 
 // Enough to find the device of a batch, and bounded for an argument that is a whole data set.
 constexpr int kSearchDepth = 3;
@@ -34,14 +14,13 @@ constexpr Py_ssize_t kSearchWidth = 8;
 
 struct Mode {
   nb::handle query;
-  bool takes_flag;
   Reason reason;
 };
 
 // These handles own references that last as long as the process.
 struct Torch {
   std::vector<Mode> modes;
-  nb::handle forward_ad, current_level, is_cpu, is_grad_enabled, get_default_dtype;
+  nb::handle forward_ad, current_level, is_cpu;
   Reason unsupported, dual_level, other_device;
 };
 Torch torch;
@@ -49,11 +28,6 @@ Torch torch;
 Reason under(const std::string& mode) {
   return because(mode + " is active, so the plain function ran",
                  "Call the function outside it to use finegrad.");
-}
-
-bool is_on(const Mode& mode) {
-  const nb::object state = mode.takes_flag ? mode.query(true) : mode.query();
-  return PyObject_IsTrue(state.ptr()) == 1;
 }
 
 bool holds_other_device(PyObject* value, int depth) {
@@ -75,22 +49,16 @@ bool holds_other_device(PyObject* value, int depth) {
 }  // namespace
 
 void load_ambient() {
-  const nb::object resolve = nb::module_::import_("pkgutil").attr("resolve_name");
-  const auto find = [&](const std::string& name) { return resolve(name.c_str()).release(); };
   torch.is_cpu = PyUnicode_InternFromString("is_cpu");
-  torch.current_level = PyUnicode_InternFromString("_current_level");
-  torch.is_grad_enabled = find("torch:is_grad_enabled");
-  torch.get_default_dtype = find("torch:get_default_dtype");
-  torch.forward_ad = find("torch.autograd.forward_ad");
+  torch.forward_ad = nb::object(pytorch.module.attr("FORWARD_LEVEL")[0]).release();
+  torch.current_level = nb::object(pytorch.module.attr("FORWARD_LEVEL")[1]).release();
   torch.dual_level = under("forward-mode AD");
   torch.other_device = because("a tensor is not on the CPU, so the plain function ran",
                                "finegrad speeds up tensors on the CPU only.");
   try {
     nb::getattr(torch.forward_ad, torch.current_level);
-    for (const ModeName& name : kModes) {
-      torch.modes.push_back(
-          {find(std::string("torch._C:") + name.query), name.takes_flag, under(name.mode)});
-    }
+    for (const nb::handle mode : pytorch.module.attr("unfollowed_modes")())
+      torch.modes.push_back({nb::object(mode[0]).release(), under(nb::str(mode[1]).c_str())});
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_AttributeError)) throw;
     torch.unsupported = because(std::string("this version of PyTorch is not supported (") +
@@ -102,7 +70,7 @@ void load_ambient() {
 Reason obstacle(nb::handle args, nb::handle kwargs) {
   if (torch.unsupported) return torch.unsupported;
   for (const Mode& mode : torch.modes) {
-    if (is_on(mode)) return mode.reason;
+    if (is_true(mode.query())) return mode.reason;
   }
   if (nb::cast<int>(nb::getattr(torch.forward_ad, torch.current_level)) >= 0) {
     return torch.dual_level;
@@ -118,7 +86,7 @@ bool is_surprising(const Reason& obstacle) {
 }
 
 Ambient Ambient::now() {
-  return {torch.is_grad_enabled().is(Py_True), torch.get_default_dtype().ptr()};
+  return {pytorch.is_grad_enabled().is(Py_True), pytorch.get_default_dtype().ptr()};
 }
 
 }  // namespace finegrad::python

@@ -115,6 +115,7 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
 
   recorded.settled = true;
   TemplateMaker maker(survey.guard, survey.bindings);
+  maker.take_encoded();
   refusal = survey.find_unreached(*recorded.census);
   if (!refusal) refusal = plan->find_changed_input(call, survey);
   if (!refusal) refusal = plan->take_results(survey, recorded.result, maker);
@@ -232,7 +233,8 @@ GuardedPlan::Outcome GuardedPlan::replay(Call& call, const Invocation& invocatio
             true};
   }
   nb::list natives;
-  for (Tensor& output : *outputs) natives.append(nb::steal(wrap(std::move(output))));
+  for (Tensor& output : *outputs)
+    natives.append(template_.wrap_output(natives.size(), std::move(output)));
   outputs.reset();
   tensors.clear();
   const std::vector<nb::object> parts =

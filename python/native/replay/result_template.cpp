@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "native/call/python_api.h"
+#include "native/call/encoded.h"
 #include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
@@ -55,6 +55,12 @@ bool ResultTemplate::is_like(const ResultTemplate& other) const {
 int ResultTemplate::traverse(visitproc visit, void* arg) const {
   for (const Part& part : parts_) Py_VISIT(part.object.ptr());
   return 0;
+}
+
+nb::object ResultTemplate::wrap_output(size_t index, Tensor value) const {
+  const auto model = models_.find(index);
+  return model == models_.end() ? wrapped(std::move(value))
+                                : make_encoded(std::move(value), model->second);
 }
 
 // No constructor that is written in Python runs: what it did is part of the recording.
@@ -114,6 +120,12 @@ TemplateMaker::Part TemplateMaker::describe(nb::handle handle, int depth) {
     }
     outputs_.push_back(as_native(object)->value);
     return {Part::Kind::Output, {}, outputs_.size() - 1};
+  }
+  if (PyObject* encoding = takes_encoded_ ? encoding_of(object) : nullptr) {
+    if (PyDict_GET_SIZE(as_native(object)->dict) > 1)
+      return refuse("a tensor with Python attributes");
+    template_.models_[outputs_.size()] = nb::borrow(as_native(object)->real);
+    return describe(encoding, depth);
   }
   if (is_tensor(object)) return refuse("a tensor that PyTorch made and finegrad does not hold");
 

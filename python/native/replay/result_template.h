@@ -15,6 +15,8 @@ class ResultTemplate {
  public:
   // The object for each part. `outputs` holds the tensors that fill the holes.
   std::vector<nb::object> build(const Bindings& bindings, const nb::tuple& outputs) const;
+  // The native object for an output, of the dtype that the body saw.
+  nb::object wrap_output(size_t index, Tensor value) const;
 
   // Whether it builds the same from the same bindings and outputs.
   bool is_like(const ResultTemplate& other) const;
@@ -35,12 +37,16 @@ class ResultTemplate {
   static nb::object build_container(const Part& part, const std::vector<nb::object>& built);
 
   std::vector<Part> parts_;
+  std::unordered_map<size_t, nb::object> models_;  // of the outputs that are encodings
 };
 
 // An object from outside the call stays that object. One that the call made is made again.
 class TemplateMaker {
  public:
   TemplateMaker(const StateGuard& guard, const Bindings& bindings);
+
+  // Allows results of other dtypes, for a caller that uses `wrap_output`.
+  void take_encoded() { takes_encoded_ = true; }
 
   // The number of the part that stands for `object`. Meaningless once there is a refusal.
   size_t add(nb::handle object, int depth = 0);
@@ -63,6 +69,7 @@ class TemplateMaker {
   ResultTemplate template_;
   std::vector<Tensor> outputs_;
   Reason refusal_;
+  bool takes_encoded_ = false;
 };
 
 }  // namespace finegrad::python

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "native/call/call.h"
+#include "native/call/encoded.h"
 #include "native/replay/lazy_recording.h"
 #include "native/tensor/convert.h"
 
@@ -28,6 +28,17 @@ nb::object contents_of(PyObject* array) {
                         view.attr("tobytes")());
 }
 
+// A proxy shows its mapping only to the collector.
+nb::object mapping_behind(PyObject* proxy) {
+  PyObject* mapping = nullptr;
+  const auto note = [](PyObject* referent, void* found) {
+    *static_cast<PyObject**>(found) = referent;
+    return 0;
+  };
+  Py_TYPE(proxy)->tp_traverse(proxy, note, &mapping);
+  return nb::borrow(mapping);
+}
+
 nb::object read_one(const Probe& probe, PyObject* holder) {
   switch (probe.read) {
     case Read::Entry:
@@ -40,7 +51,10 @@ nb::object read_one(const Probe& probe, PyObject* holder) {
     case Read::Namespace:
       return or_absent(PyObject_GenericGetDict(holder, nullptr));
     case Read::Referent:
-      return or_absent(PyObject_CallNoArgs(holder));
+      return PyWeakref_CheckRef(holder) ? or_absent(PyObject_CallNoArgs(holder))
+                                        : mapping_behind(holder);
+    case Read::Parts:
+      return parts_of_input(holder);
     default:
       return contents_of(holder);
   }

@@ -45,7 +45,8 @@ struct Probe {
     Lookup,      // of a class, at `key`, through its bases
     Descriptor,  // what the C descriptor `key` gives
     Namespace,   // an instance's dict
-    Referent,    // of a weak reference
+    Referent,    // of a weak reference or a mapping proxy
+    Parts,       // of a tensor that finegrad cannot hold
     Contents,    // a buffer's format, shape and bytes
   };
   // How a message names what was read.

@@ -39,8 +39,14 @@ constexpr std::string_view kNumpyFiles =
     "_core/function_base.py _core/shape_base.py";
 constexpr std::string_view kStandardFiles = "abc.py enum.py typing.py";
 
+// `copy.copy`, which reads all attributes of its argument and nothing else.
+constexpr std::string_view kCopyFiles = "copy.py copyreg.py";
+constexpr std::string_view kCopyFunctions =
+    "__newobj__ _copy_immutable _reconstruct _slotnames copy";
+
 constexpr std::string_view kLibraryPackages =
-    "_operator abc builtins cmath collections enum functools itertools math numpy operator torch";
+    "_operator abc builtins cmath collections copy copyreg dataclasses enum functools itertools "
+    "math numpy operator torch";
 
 constexpr std::string_view kPureModules = "_bisect _heapq _operator cmath math";
 constexpr std::string_view kPureBuiltins =
@@ -50,8 +56,9 @@ constexpr std::string_view kDynamicBuiltins = "delattr getattr hasattr setattr v
 constexpr std::string_view kPureNumpyFunctions = "arange array asanyarray asarray zeros";
 // Each function of these reaches `__torch_function__`, and so the trace, apart from the exceptions.
 constexpr std::string_view kTorchOpModules =
-    "torch._C._fft torch._C._linalg torch._C._nn torch._C._special";
-constexpr std::string_view kUnseenTorchOps = "from_file from_numpy frombuffer";
+    "torch._C._fft torch._C._linalg torch._C._nn torch._C._sparse torch._C._special";
+constexpr std::string_view kUnseenTorchOps =
+    "_nnpack_available _print from_file from_numpy frombuffer";
 // They report what the guard of every call already covers.
 constexpr std::string_view kTorchQueries =
     "_has_torch_function _has_torch_function_unary _has_torch_function_variadic get_default_dtype "
@@ -111,6 +118,13 @@ std::string_view before_last(std::string_view text, char separator) {
   return at == std::string_view::npos ? std::string_view() : text.substr(0, at);
 }
 
+// The private functions that are not operators are bound by hand, and reach no trace.
+bool is_operator(std::string_view name) {
+  return !name.starts_with("_cu") &&
+         nb::hasattr(nb::module_::import_("torch").attr("ops").attr("aten"),
+                     std::string(name).c_str());
+}
+
 bool is_numpy_value(PyTypeObject* type) {
   return !is_python_class(type) && PyType_IsSubtype(type, objects.numpy_scalar) != 0 &&
          type != objects.numpy_void;
@@ -157,6 +171,8 @@ Author author_of(PyCodeObject* code) {
   const bool trusted =
       lists(kTorchFiles, in_torch) || lists(kTorchFolders, before_last(in_torch, '/')) ||
       (lists(kMixedTorchFiles, in_torch) && lists(kPureTorchFunctions, text_of(code->co_name))) ||
+      (lists(kCopyFiles, inside(file, folders.standard)) &&
+       lists(kCopyFunctions, text_of(code->co_name))) ||
       lists(kNumpyFiles, inside(file, folders.numpy)) ||
       lists(kStandardFiles, inside(file, folders.standard)) || file == "<frozen abc>";
   return trusted ? Author::Library : Author::User;
@@ -212,7 +228,7 @@ Verdict judge_c_function(PyObject* function) {
                     (module.starts_with("numpy.") && lists(kPureNumpyFunctions, name)) ||
                     (module == "torch._C" && lists(kTorchQueries, name)) ||
                     (is_torch_op && !lists(kUnseenTorchOps, name) &&
-                     (!name.starts_with('_') || find_op(function) != nullptr));
+                     (!name.starts_with('_') || is_operator(name)));
   return pure ? Verdict::Pure : Verdict::Unlisted;
 }
 
@@ -310,6 +326,7 @@ void load_known() {
              .function = type("torch.autograd:Function"),
              .generator = type("torch:Generator"),
              .autograd_grad = resolve("torch.autograd:grad").release(),
+             .shallow_copy = resolve("copy:copy").release(),
              .default_generator = resolve("torch:default_generator").release(),
              .enums_and_numbers =
                  nb::make_tuple(resolve("enum:Enum"), resolve("numbers:Number")).release(),

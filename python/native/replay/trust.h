@@ -66,7 +66,7 @@ struct Known {
   PyTypeObject *array, *deque, *default_dict, *simple_namespace, *partial;
   PyTypeObject *ndarray, *numpy_scalar, *numpy_void, *numpy_dtype;
   PyTypeObject *module, *function, *generator;
-  nb::handle autograd_grad;
+  nb::handle autograd_grad, shallow_copy;
   nb::handle default_generator;
   nb::handle enums_and_numbers;  // a tuple of classes
   nb::handle global_hooks;       // a tuple of the dicts that hold the hooks of all modules

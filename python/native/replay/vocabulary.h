@@ -43,6 +43,7 @@ struct Vocabulary {
   bool dynamic = false;              // user code computes the names of attributes
   bool library_dynamic = false;      // library code does
   bool takes_gradients = false;      // it can reach `torch.autograd.grad`
+  bool copies = false;               // and `copy.copy`
   Reason refusal;
 
  private:

@@ -1,7 +1,7 @@
 // Walks containers, instances, tensors and arrays.
 #include "native/replay/walk.h"
 
-#include "native/call/call.h"
+#include "native/call/encoded.h"
 #include "native/replay/walker.h"
 
 namespace finegrad::python {
@@ -216,13 +216,15 @@ bool Walker::open_contents(const Item& item, PyTypeObject* base) {
     members({"func", "args", "keywords"});
   } else if (base == &PySlice_Type) {
     members({"start", "stop", "step"});
-  } else if (PyWeakref_CheckRefExact(item.object)) {
+  } else if (PyWeakref_CheckRefExact(item.object) || base == &PyDictProxy_Type) {
     follow(item, {.read = Read::Referent});
   } else if (base == known().ndarray || base == known().array || base == &PyByteArray_Type) {
     open_array(item);
   } else if (base == known().generator) {
     survey_.generators.push_back(nb::borrow(item.object));
     forbid(unsafe_generator_attributes(), item, "a random generator");
+    if (names_.copies)
+      refuse(item.from, "is a random generator, which the body may copy", kMoveOut);
   } else {
     return base == &PyBaseObject_Type || base == known().simple_namespace ||
            name == "typing.Generic" || extends_a_value(item.object);
@@ -272,7 +274,11 @@ void Walker::open_attributes(const Item& item) {
 
 // A plan checks dtype, layout and the need of a gradient. This guards what else a body can see.
 void Walker::open_tensor(const Item& item) {
-  survey_.tensors.push_back(item.holder.binding);
+  if (within_call_ || parts_of_input(item.object).is_none()) {
+    survey_.tensors.push_back(item.holder.binding);
+  } else {
+    follow(item, {.read = Read::Parts});
+  }
   if (within_call_) {
     if (names_.takes_gradients || names_.is_named("is_leaf")) {
       refuse(item.from, "has a history that the body can ask about", "");

@@ -42,6 +42,10 @@ void Walker::follow_used_members(const Item& item, PyTypeObject* type,
 // Of a function that did not run, only the code matters: with other code the call might differ.
 void Walker::open_function(const Item& item) {
   if (known().autograd_grad.is(item.object)) learn(names_.takes_gradients);
+  if (known().shallow_copy.is(item.object)) {
+    learn(names_.copies);
+    learn(names_.dynamic);
+  }
   PyObject* code = original_code(PyFunction_GET_CODE(item.object));
   const auto scope = names_.scopes.find(code);
   const bool is_pinned = item.holder.pinned != nullptr;

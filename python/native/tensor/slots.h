@@ -54,7 +54,7 @@ template <class F>
       if (LazyNumbers::exist()) return nullptr;
       mark_site();
     }
-    return shortcut();
+    return may_run_natively() ? shortcut() : nullptr;
   } catch (const std::exception&) {
     return nullptr;
   }

@@ -1,7 +1,5 @@
 #include "finegrad/autograd/grad.h"
 
-#include <numeric>
-
 #include "finegrad/autograd/sweep.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
@@ -62,49 +60,6 @@ Leaf* as_leaf(const Node* node) {
   return node != nullptr && node->is_leaf() ? static_cast<Leaf*>(node->payload()) : nullptr;
 }
 
-std::vector<Component> components(std::span<const Tensor> outputs, uint64_t horizon) {
-  History history(outputs, horizon);
-  const std::vector<History::Entry>& nodes = history.entries();
-  std::vector<int32_t> parent(nodes.size());
-  std::iota(parent.begin(), parent.end(), 0);
-  const auto top = [&](int32_t at) {
-    while (parent[at] != at) at = parent[at] = parent[parent[at]];
-    return at;
-  };
-  std::vector<std::pair<int32_t, int32_t>> uses;  // (user, leaf)
-  for (int32_t user = 0; user < std::ssize(nodes); ++user) {
-    if (nodes[user].order == 0) uses.emplace_back(user, user);
-    for (const int32_t operand : history.operands(nodes[user])) {
-      if (operand < 0) continue;
-      // One output is one part, so its leaves may as well join it.
-      if (outputs.size() == 1 || nodes[operand].order != 0) {
-        parent[top(operand)] = top(user);
-      } else {
-        uses.emplace_back(user, operand);
-      }
-    }
-  }
-
-  std::vector<Component> parts;
-  std::vector<int32_t> part_of(nodes.size(), -1);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!outputs[i].defined() || !outputs[i].requires_grad()) continue;
-    int32_t& part = part_of[top(history.find(outputs[i].root().node.get()))];
-    if (part < 0) {
-      part = static_cast<int32_t>(parts.size());
-      parts.emplace_back();
-    }
-    parts[part].outputs.push_back(i);
-  }
-  for (auto& use : uses) use.first = part_of[top(use.first)];
-  std::ranges::sort(uses);
-  uses.erase(std::unique(uses.begin(), uses.end()), uses.end());
-  for (const auto& [part, leaf] : uses) {
-    if (part >= 0) parts[part].leaves.emplace_back(nodes[leaf].node);
-  }
-  return parts;
-}
-
 std::function<void()> add_hook(const Tensor& x, Hook hook) {
   if (!x.requires_grad()) fail("a hook needs a tensor that requires a gradient");
   refuse_replay("it registers a hook on a tensor");
@@ -130,7 +85,7 @@ void Tensor::backward() const { finegrad::backward({this, 1}); }
 
 Tensor Tensor::grad() const {
   const Leaf* leaf = as_leaf(root_->node.get());
-  return leaf != nullptr && lineage_ == 0 ? leaf->grad : Tensor();
+  return leaf != nullptr && !lineage_ ? leaf->grad : Tensor();
 }
 
 void Tensor::clear_grad() const {

@@ -43,16 +43,6 @@ std::vector<Tensor> leaf_gradients(std::span<const Tensor> outputs,
                                    std::span<const Ref<Node>> leaves, std::span<const Tensor> seeds,
                                    GradOptions options);
 
-// Outputs whose histories meet in something other than a leaf, and the leaves behind them.
-struct Component {
-  std::vector<size_t> outputs;
-  std::vector<Ref<Node>> leaves;
-};
-
-// Splits the outputs that require a gradient into parts that can run backward apart. Nodes whose
-// order is below `horizon` count as leaves.
-std::vector<Component> components(std::span<const Tensor> outputs, uint64_t horizon = 0);
-
 // Sees a tensor's gradient before it flows on, and returns another or an undefined tensor.
 using Hook = std::function<Tensor(const Tensor&)>;
 

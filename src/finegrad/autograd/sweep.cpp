@@ -3,8 +3,8 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
-#include "finegrad/tape/lineage.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/interrupts.h"
 
 namespace finegrad {
 namespace {
@@ -60,50 +60,7 @@ Sweep::Sweep(std::span<const Tensor> outputs, std::optional<std::span<const Edge
   connect();
   for (const Tensor& output : outputs) {
     output_edges_.push_back(output.defined() ? output.edge() : Edge{});
-    const Edge& edge = output_edges_.back();
-    output_slots_.push_back(route(history_.find(edge.node.get()), edge.lineage));
-  }
-}
-
-void Sweep::watch(int32_t position, const Edge& edge, std::optional<size_t> result) {
-  if (edge.layout->may_overlap()) {
-    fail("grad: the elements of a view of shape ", edge.layout->sizes,
-         " overlap, so it has no gradient of its own; use a clone of it");
-  }
-  if (edge.lineage >= kDeepLineage) {
-    fail("grad: a view of shape ", edge.layout->sizes,
-         " is more than three view ops from its base, so its own gradient is not kept apart; use a "
-         "clone of it");
-  }
-  const auto [entry, fresh] = watches_[position].try_emplace(edge.lineage, Watch{position, -1, {}});
-  if (fresh && edge.lineage != 0) {
-    entry->second.slot = static_cast<int32_t>(gradients_.buffers.size());
-    gradients_.buffers.emplace_back();
-    flags_[position] |= kTapped;
-  }
-  flags_[position] |= kWatched;
-  if (result) {
-    entry->second.results.push_back(*result);
-    flags_[position] |= kNeeded;
-  }
-}
-
-int32_t Sweep::route(int32_t position, Lineage lineage) const {
-  if (position < 0 || (flags_[position] & kNeeded) == 0) return Gradients::kUnwanted;
-  if (lineage == 0 || (flags_[position] & kTapped) == 0) return position;
-  const Watches& watches = watches_.at(position);
-
-  const auto found = watches.find(lineage);
-  return found != watches.end() ? found->second.slot : route(position, parent_of(lineage));
-}
-
-void Sweep::watch_hooks(int32_t position, const Node& node) {
-  if (node.extras && node.extras->hooks) {
-    for (const auto& [edge, hook] : *node.extras->hooks) watch(position, edge, std::nullopt);
-  }
-  if ((flags_[position] & kTapped) == 0) return;
-  for (auto& [lineage, watch] : watches_[position]) {
-    if (lineage != 0) watch.parent = route(position, parent_of(lineage));
+    output_positions_.push_back(history_.find(output_edges_.back().node.get()));
   }
 }
 
@@ -123,13 +80,13 @@ void Sweep::connect() {
     for (int32_t& target : targets) {
       if (target < 0) continue;
       if ((all_flags[target] & (kNeeded | kTapped)) != kNeeded) {
-        target = route(target, entry.node->edges()[&target - targets.data()].lineage);
+        target = route(target, position, &target - targets.data());
         if (target == Gradients::kUnwanted) continue;
       }
       flags |= kNeeded | kRuns;
     }
-    all_flags[position] = flags;
-    if (entry.has_extras || (flags & kTapped) != 0) {
+    all_flags[position] |= flags;
+    if (entry.has_extras) {
       if (!asked_ && entry.node->is_leaf()) all_flags[position] |= kNeeded;
       watch_hooks(position, *entry.node);
     }
@@ -137,51 +94,18 @@ void Sweep::connect() {
   }
 }
 
-[[gnu::noinline]] void Sweep::seed(std::span<const Tensor> seeds) {
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    if (!seeds.empty() && !seeds[i].defined()) continue;
-    const Tensor& output = outputs_[i];
-    if (!output.requires_grad()) fail("grad: output ", i, " does not require a gradient");
-    if (seeds.empty() && output.numel() != 1) {
-      fail("grad: an output of shape ", output.shape(), " needs a seed; only one element gets 1");
-    }
-    const Tensor given = seeds.empty() ? ones(output.shape(), output.dtype()) : seeds[i];
-    if (!(given.shape() == output.shape())) {
-      fail("grad: a seed of shape ", given.shape(), " does not fit output ", output.shape());
-    }
-    if (output_slots_[i] != Gradients::kUnwanted) {
-      gradients_.add(output_slots_[i], output_edges_[i], given);
-    }
+void Sweep::seed(size_t output, const Tensor& gradient) {
+  if (!outputs_[output].requires_grad())
+    fail("grad: output ", output, " does not require a gradient");
+  if (!(gradient.shape() == outputs_[output].shape())) {
+    fail("grad: a seed of shape ", gradient.shape(), " does not fit output ",
+         outputs_[output].shape());
   }
-}
-
-void Sweep::run_hooks(int32_t slot, Node& node, Lineage lineage) {
-  const Hooks hooks = *node.extras->hooks;  // a hook may remove itself
-  for (const auto& [edge, hook] : hooks) {
-    if (edge.lineage != lineage) continue;
-    const Tensor replacement = hook({gradients_.buffers[slot], edge.layout, edge.offset});
-    if (!replacement.defined()) continue;
-    if (!(replacement.shape() == edge.layout->sizes)) {
-      fail("a hook changed a gradient's shape from ", edge.layout->sizes, " to ",
-           replacement.shape());
-    }
-    gradients_.buffers[slot] = {};
-    gradients_.add(slot, {Ref(&node), edge.layout, edge.offset}, replacement);
-  }
-}
-
-[[gnu::noinline]] void Sweep::run_watches(int32_t position, Node& node) {
-  for (const auto& [lineage, watch] : watches_[position]) {
-    gradients_.products.flush(gradients_, watch.slot);
-    Ref<Root>& buffer = gradients_.buffers[watch.slot];
-    if (!buffer) continue;
-    if (node.extras && node.extras->hooks) run_hooks(watch.slot, node, lineage);
-    for (const size_t result : watch.results) {
-      const Edge& edge = (*asked_)[result];
-      results_[result] = Tensor(buffer, edge.layout, edge.offset);
-    }
-    if (lineage != 0) gradients_.add(watch.parent, node, std::move(buffer));
-  }
+  const int32_t position = output_positions_[output];
+  if (position < 0 || (flags_[position] & kNeeded) == 0) return;
+  const GradMode mode(gradients_.create_graph);
+  const Edge& edge = output_edges_[output];
+  add(position, tap_for(position, edge.lineage), edge, gradient);
 }
 
 [[gnu::always_inline]] inline void Sweep::run_rule(int32_t position, Node& node,
@@ -202,14 +126,33 @@ void Sweep::run_hooks(int32_t slot, Node& node, Lineage lineage) {
   node.released = true;
 }
 
-[[gnu::flatten]] std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
+void Sweep::run_plain_rule(int32_t position, Node& node) {
+  run_rule(position, node, history_.operands(history_.entries()[position]).data());
+}
+
+std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
   if (!seeds.empty() && seeds.size() != outputs_.size()) {
     fail("grad: expected a seed for each of ", outputs_.size(), " outputs, got ", seeds.size());
   }
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const Tensor& output = outputs_[i];
+    if (!seeds.empty()) {
+      if (seeds[i].defined()) seed(i, seeds[i]);
+    } else if (output.numel() == 1) {
+      seed(i, ones(output.shape(), output.dtype()));
+    } else {
+      fail("grad: an output of shape ", output.shape(), " needs a seed; only one element gets 1");
+    }
+  }
+  visit(history_.sequence());
+  return std::move(results_);
+}
+
+// From the last of `sequence` to the first.
+[[gnu::flatten]] void Sweep::visit(std::span<const int32_t> sequence) {
   const GradMode mode(gradients_.create_graph);
-  seed(seeds);
-  const std::vector<int32_t>& sequence = history_.sequence();
   for (auto next = sequence.rbegin(); next != sequence.rend(); ++next) {
+    allow_interrupt();
     const int32_t position = *next;
     const History::Entry& entry = history_.entries()[position];
     Node& node = *entry.node;
@@ -220,14 +163,15 @@ void Sweep::run_hooks(int32_t slot, Node& node, Lineage lineage) {
     gradients_.products.flush(gradients_, position);
     Ref<Root>& buffer = gradients_.buffers[position];
     if (!buffer && (node.size != 0 || !gradients_.parcels.contains(position))) continue;
-    if ((flags & kRuns) != 0) {
+    if ((flags & (kRuns | kDetours)) == kRuns) {
       run_rule(position, node, history_.operands(entry).data());
+    } else if ((flags & kRuns) != 0) {
+      run_with_detours(position, node);
     } else if (!asked_ && node.is_leaf()) {
       keep_gradient(node, std::move(buffer));
     }
     buffer = {};
   }
-  return std::move(results_);
 }
 
 }  // namespace finegrad

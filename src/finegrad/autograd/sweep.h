@@ -2,9 +2,11 @@
 // rules from the newest to the oldest.
 //
 // Each node has a slot for its gradient. A view that is asked for, or has a hook, gets a slot too
-// (a tap): edges that descend from that view lead there, and from there to the node's own.
+// (a tap): edges that descend from that view lead there, and from there to the node's own. The tap
+// of a view whose elements overlap is laid out like its anchor, and edges reach it by a detour.
 #pragma once
 
+#include <limits>
 #include <list>
 #include <map>
 
@@ -24,27 +26,58 @@ class Sweep {
 
   std::vector<Tensor> run(std::span<const Tensor> seeds);
 
+  // A sweep may instead run in stages, for a caller who learns the seeds of some outputs only after
+  // it has been told the gradients that others send to them. `stage` comes first, with each
+  // output's level as `components` gives it. Gradients stop at what is asked from `first_sink` on.
+  void stage(std::span<const int32_t> levels, size_t first_sink);
+  void seed(size_t output, const Tensor& gradient);
+  // Runs all that needs no seed of a lower level.
+  void run_down_to(int32_t level);
+  // The gradient that has reached one of `asked`, or an undefined tensor. It does not flow on.
+  Tensor withdraw(size_t asked);
+
  private:
   // What is done with a slot's gradient before it flows on.
   struct Watch {
-    int32_t slot;
-    int32_t parent;  // for a tap, the slot that it flows to
+    int32_t slot = 0;
+    Edge view;
+    const Descent* anchor = nullptr;  // if the view's elements overlap
+    Ref<Node> dense;                  // has the size and dtype of the anchor
     std::vector<size_t> results;
-  };
-  using Watches = std::map<Lineage, Watch, std::greater<>>;  // views before those they come from
 
-  void watch(int32_t position, const Edge& edge, std::optional<size_t> result);
-  int32_t route(int32_t position, Lineage lineage) const;
-  void watch_hooks(int32_t position, const Node& node);
+    // The part of the slot that belongs to the view, or to one that descends from it.
+    Edge place(const Edge& edge) const;
+  };
+  // Views come before those that they descend from.
+  using Rank = std::pair<uint32_t, uint64_t>;
+  using Watches = std::map<Rank, Watch, std::greater<>>;
+  static Rank rank_of(const Lineage& lineage) { return {lineage.serial(), lineage.key()}; }
+
+  struct Detour {
+    size_t operand;
+    int32_t slot;
+    const Watch* tap;
+  };
+
   void connect();
-  void seed(std::span<const Tensor> seeds);
-  void run_watches(int32_t position, Node& node);
-  void run_hooks(int32_t slot, Node& node, Lineage lineage);
+  void visit(std::span<const int32_t> sequence);
   void run_rule(int32_t position, Node& node, const int32_t* targets);
+  void run_plain_rule(int32_t position, Node& node);
+
+  int32_t add_slot();
+  void watch(int32_t position, const Edge& edge, std::optional<size_t> result);
+  void watch_hooks(int32_t position, const Node& node);
+  const Watch* tap_for(int32_t position, Lineage lineage) const;
+  // The slot for an edge of `user` that leads to the node at `position`.
+  int32_t route(int32_t position, int32_t user, size_t operand);
+  void add(int32_t position, const Watch* tap, const Edge& edge, const Tensor& gradient);
+  void run_with_detours(int32_t position, Node& node);
+  void run_hooks(const Watch& watch, const Hooks& hooks);
+  void run_watches(int32_t position, Node& node);
 
   // Not a byte, whose stores the compiler would have to assume change everything.
   using Flags = uint16_t;
-  enum Flag : Flags { kNeeded = 1, kWatched = 2, kRuns = 4, kTapped = 8 };
+  enum Flag : Flags { kNeeded = 1, kWatched = 2, kRuns = 4, kTapped = 8, kDetours = 16 };
 
   std::vector<Tensor> outputs_;
   std::vector<Edge> output_edges_;  // keep the nodes alive, whatever a custom backward writes
@@ -52,10 +85,16 @@ class Sweep {
   bool retain_;
   History history_;
   std::vector<Flags> flags_;
-  std::vector<int32_t> output_slots_;
+  std::vector<int32_t> output_positions_;
   std::unordered_map<int32_t, Watches> watches_;
+  std::unordered_map<int32_t, std::vector<Detour>> detours_;
   Gradients gradients_;
   std::vector<Tensor> results_;
+
+  std::vector<int32_t> stages_;   // of each node
+  std::vector<int32_t> waiting_;  // the nodes that are yet to run, the next one last
+  std::unordered_map<size_t, const Watch*> watch_of_;
+  size_t first_sink_ = std::numeric_limits<size_t>::max();
 };
 
 }  // namespace finegrad

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "finegrad/exec/steps.h"
+#include "finegrad/tensor/interrupts.h"
 #include "finegrad/tensor/pool.h"
 
 namespace finegrad::exec {
@@ -38,6 +39,7 @@ std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> base
   const pool::Buffer scratch(program.scratch_bytes);
   const Memory memory{program, bases.data(), scratch.data()};
   for (const plan::Step& step : program.steps) {
+    allow_interrupt();
     Outcome outcome = Outcome::Done;
     try {
       outcome = std::visit([&](const auto& work) { return run_step(work, memory); }, step.work);

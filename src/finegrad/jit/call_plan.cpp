@@ -6,11 +6,6 @@
 namespace finegrad {
 namespace {
 
-bool overlap(const Tensor& a, const Tensor& b) {
-  const auto end = [](const Tensor& x) { return x.storage().at(x.offset() + x.layout()->extent); };
-  return a.view().data() < end(b) && b.view().data() < end(a);
-}
-
 // Where one of a call's storages lies in this replay.
 struct Window {
   Ref<Storage> storage;
@@ -37,7 +32,7 @@ std::string_view CallPlan::objection(std::span<const Tensor> arguments) const {
       return "an input that is written in place has become a leaf, or is no longer one";
     }
     for (const Tensor& other : arguments) {
-      if (&other != &given && overlap(given, other))
+      if (&other != &given && given.view().array().overlaps(other.view().array()))
         return "an input that is written in place overlaps another";
     }
   }
@@ -78,13 +73,22 @@ std::optional<std::vector<Tensor>> CallPlan::run(std::span<const Tensor> argumen
     for (const Id storage : part.saved)
       saved.push_back(windows[storage].flat(0, windows[storage].size));
     values = record_function(part.backward, operands, values, saved);
-    for (size_t i = 0; i < values.size(); ++i) made[part.roots[i]] = values[i];
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (values[i].requires_grad()) values[i].root().node->extend().payload = part.folds[i];
+      made[part.roots[i]] = values[i];
+    }
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].written == kNoId) continue;
     const Tensor values(Ref(&made[inputs[i].written].root()), inputs[i].layout);
     const GradMode with_history(values.requires_grad());
     assign(arguments[i], values);
+    // Other outputs may have been computed from the new values, which is known of that node.
+    Root& root = arguments[i].root();
+    if (values.requires_grad() && root.node->size == values.root().node->size &&
+        root.origin + arguments[i].offset() == 0 && !arguments[i].lineage()) {
+      root.node = values.root().node;
+    }
   }
 
   Tensors results;
@@ -96,7 +100,7 @@ std::optional<std::vector<Tensor>> CallPlan::run(std::span<const Tensor> argumen
     if (output.shift != kNoId) offset += Shift{windows[output.shift].storage}.value();
     const Tensor& base = given ? arguments[output.root] : made[own];
     results.emplace_back(Ref(&base.root()), output.layout, offset,
-                         output.lineage == 0 ? base.lineage() : output.lineage);
+                         output.lineage ? output.lineage : base.lineage());
   }
   return results;
 }

@@ -27,13 +27,14 @@ struct CallPlan final : Replayer {
     Id shift = kNoId;  // a storage with an amount to add to `offset`
     Layout layout;
     int64_t offset = 0;
-    Lineage lineage = 0;
+    Lineage lineage = {};
   };
   struct Part {
     std::shared_ptr<ReplayedBackward> backward;
     std::vector<Id> inputs;
     std::vector<Id> roots;
-    std::vector<Id> saved;  // storages; the arena comes before them
+    std::vector<Id> saved;                       // storages; the arena comes before them
+    std::vector<std::shared_ptr<Folded>> folds;  // the payload of each root's node
   };
 
   std::optional<std::vector<Tensor>> run(std::span<const Tensor> arguments) override;

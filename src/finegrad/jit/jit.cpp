@@ -2,23 +2,12 @@
 
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/write.h"
+#include "finegrad/tensor/flag.h"
 
 namespace finegrad {
 namespace {
 
 constexpr size_t kMostEntries = 16;
-
-// Marks a call in progress: one that the body makes to itself is just part of it.
-class Running {
- public:
-  explicit Running(bool& flag) : flag_(flag) { flag_ = true; }
-  Running(const Running&) = delete;
-  Running& operator=(const Running&) = delete;
-  ~Running() { flag_ = false; }
-
- private:
-  bool& flag_;
-};
 
 void append(std::string& key, int64_t number) {
   key.append(reinterpret_cast<const char*>(&number), sizeof number);
@@ -108,7 +97,7 @@ std::vector<Tensor> PlanCache::call(std::span<const Tensor> arguments, std::stri
     entries_.splice(entries_.begin(), entries_, known);
   }
   Entry& entry = entries_.front();
-  const Running running(running_);
+  const Flag running(running_);  // a call that the body makes to itself is just part of it
   if (first) return first_call(entry, arguments, body);
   if (!entry.refusal.empty() || entry.rest-- > 0) {
     reason_ = entry.refusal.empty() ? "its replays keep being abandoned" : entry.refusal;

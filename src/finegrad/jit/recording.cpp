@@ -1,7 +1,7 @@
 // Works out, from the tensors that a traced call leaves, what its plan must compute and keep.
 #include <unordered_map>
 
-#include "finegrad/autograd/grad.h"
+#include "finegrad/autograd/view_set.h"
 #include "finegrad/jit/call_plan.h"
 #include "finegrad/plan/compile.h"
 
@@ -28,8 +28,10 @@ class PlanMaker {
     for (Id i = 0; i < entries_.size(); ++i) add_input(i);
     for (const Tensor& output : outputs) add_output(output);
     std::vector<TapeImage> images;
-    for (const Component& component : components(histories_, horizon_))
-      images.push_back(add_part(component));
+    const std::vector<Component> parts = components(histories_, horizon_, input_views_);
+    for (const Component& component : parts) images.push_back(add_part(component));
+    if (has_doubtful_gradient(histories_, outputs))
+      traced_.refuse("it returns a view and what it computed from that view, across a write");
     if (!traced_.refusal().empty()) return nullptr;
 
     std::vector<std::vector<ReplayedBackward::SavedBuffer>> saved;
@@ -47,6 +49,7 @@ class PlanMaker {
       for (const Id input : part.inputs) layouts.push_back(plan_->inputs[input].layout);
       part.backward = std::make_shared<ReplayedBackward>(std::move(images[i]), std::move(saved[i]),
                                                          std::move(layouts), plan_->options);
+      fold(parts[i], part);
     }
     return plan_;
   }
@@ -100,6 +103,7 @@ class PlanMaker {
       entry->second = static_cast<Id>(entries_.size()) +
                       add_root(root, storage_of(*root.storage), static_cast<bool>(root.node));
     }
+    if (tensor.lineage() && sources_.contains(root.node.get())) input_views_.push_back(tensor);
     const LayoutData& layout = *tensor.layout();
     plan_->outputs.push_back({entry->second,
                               layout.shift.amount ? storage_of(*layout.shift.amount) : kNoId,
@@ -123,6 +127,22 @@ class PlanMaker {
       part.roots.push_back(history_roots_[output]);
     }
     return {outputs, sources, horizon_, traced_};
+  }
+
+  void fold(const Component& component, CallPlan::Part& part) {
+    for (size_t i = 0; i < component.outputs.size(); ++i) {
+      auto fold = std::make_shared<FoldedReplay>();
+      fold->backward = part.backward;
+      fold->level = component.levels[i];
+      fold->position = i;
+      part.folds.push_back(std::move(fold));
+    }
+    for (const size_t passed : component.passed) {
+      const Tensor& view = input_views_[passed];
+      const auto operand = std::ranges::find(part.inputs, sources_.at(view.root().node.get()));
+      part.folds[0]->uses.push_back(
+          {static_cast<size_t>(operand - part.inputs.begin()), view.lineage()});
+    }
   }
 
   bool is_written(Id buffer) {
@@ -168,6 +188,7 @@ class PlanMaker {
   std::unordered_map<const Node*, Id> sources_;
   Tensors histories_;  // all of each root that has one
   std::vector<Id> history_roots_;
+  Tensors input_views_;  // among the outputs
   std::vector<bool> written_;
 };
 

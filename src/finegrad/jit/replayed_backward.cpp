@@ -25,16 +25,29 @@ ReplayedBackward::ReplayedBackward(TapeImage image, std::vector<SavedBuffer> buf
       options_(std::move(options)) {}
 
 // Copies, so that the rebuilt tape owns what it saves.
-std::vector<Ref<Storage>> ReplayedBackward::restore(const FunctionContext& context) const {
+std::vector<Ref<Storage>> ReplayedBackward::restore(std::span<const Tensor> saved) const {
   std::vector<Ref<Storage>> values;
   values.reserve(buffers_.size());
   for (const SavedBuffer& buffer : buffers_) {
-    const std::byte* base = buffer.constant ? buffer.constant->data()
-                                            : context.saved[buffer.location.base].view().data();
+    const std::byte* base =
+        buffer.constant ? buffer.constant->data() : saved[buffer.location.base].view().data();
     exec::copy_from(buffer.location, base, buffer.dtype, buffer.size,
                     values.emplace_back(Storage::allocate(buffer.dtype, buffer.size))->data);
   }
   return values;
+}
+
+std::vector<Ref<Node>> ReplayedBackward::unfold(Node& hub) const {
+  Tensors saved;
+  for (const Saved& values : hub.saved())
+    saved.emplace_back(Root::make(values.storage), values.layout, values.offset);
+  std::vector<Ref<Node>> sources;
+  for (const Edge& edge : hub.edges()) {
+    const bool is_whole =
+        !edge.lineage && edge.offset == 0 && edge.node->size == edge.layout->extent;
+    sources.push_back(is_whole ? edge.node : relay_node(edge.layout, edge.node->dtype, edge));
+  }
+  return image_.rebuild(sources, restore(saved));
 }
 
 Tensors ReplayedBackward::sweep(const FunctionContext& context, std::span<const Tensor> seeds,
@@ -65,7 +78,7 @@ Tensors ReplayedBackward::sweep(const FunctionContext& context, std::span<const 
 
 // The program's inputs are the function's saved tensors, then the seeds.
 Tensors ReplayedBackward::trace(Plan& plan, const FunctionContext& context) {
-  const std::vector<Ref<Storage>> values = restore(context);
+  const std::vector<Ref<Storage>> values = restore(context.saved);
   Tensors seeds;
   for (const Tensor& seed : context.grads) seeds.push_back(seed.defined() ? clone(seed) : seed);
 
@@ -140,14 +153,14 @@ Tensors ReplayedBackward::backward(const FunctionContext& context) {
   std::vector<bool> choice = context.needs_grad;
   for (const Tensor& seed : context.grads) choice.push_back(seed.defined());
   if (modes.grad_enabled || (plans_.size() == kMostPlans && !plans_.contains(choice))) {
-    return sweep(context, context.grads, restore(context));
+    return sweep(context, context.grads, restore(context.saved));
   }
   Plan& plan = plans_[choice];
   if (std::optional<Tensors> gradients = replay(plan, context)) {
     plan.failures = 0;
     return std::move(*gradients);
   }
-  if (plan.rest-- > 0) return sweep(context, context.grads, restore(context));
+  if (plan.rest-- > 0) return sweep(context, context.grads, restore(context.saved));
   ++plan.failures;
   plan.rest =
       plan.failures <= kFreeAttempts ? 0 : int64_t{4} << std::min<int64_t>(plan.failures, 16);

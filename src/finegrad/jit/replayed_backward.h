@@ -7,6 +7,7 @@
 
 #include <map>
 
+#include "finegrad/autograd/components.h"
 #include "finegrad/jit/program_run.h"
 #include "finegrad/jit/tape_image.h"
 #include "finegrad/ops/function.h"
@@ -31,6 +32,9 @@ class ReplayedBackward final : public Function {
   std::string_view name() const override { return "a replayed call"; }
   Tensors backward(const FunctionContext& context) override;
 
+  // As `Folded::unfold`, for a node that has this function.
+  std::vector<Ref<Node>> unfold(Node& hub) const;
+
   // The plan used last, if any.
   const plan::Program* program() const { return last_.get(); }
 
@@ -46,7 +50,7 @@ class ReplayedBackward final : public Function {
 
   std::optional<Tensors> replay(const Plan& plan, const FunctionContext& context);
   Tensors trace(Plan& plan, const FunctionContext& context);
-  std::vector<Ref<Storage>> restore(const FunctionContext& context) const;
+  std::vector<Ref<Storage>> restore(std::span<const Tensor> saved) const;
   Tensors sweep(const FunctionContext& context, std::span<const Tensor> seeds,
                 std::span<const Ref<Storage>> values) const;
 
@@ -56,6 +60,12 @@ class ReplayedBackward final : public Function {
   ReplayOptions options_;
   std::map<std::vector<bool>, Plan> plans_;
   std::shared_ptr<const plan::Program> last_;
+};
+
+struct FoldedReplay final : Folded {
+  std::shared_ptr<const ReplayedBackward> backward;
+
+  std::vector<Ref<Node>> unfold(Node& hub) const override { return backward->unfold(hub); }
 };
 
 }  // namespace finegrad

@@ -15,7 +15,8 @@ TapeImage::TapeImage(std::span<const Tensor> outputs, std::span<const Ref<Node>>
     const Id buffer = traced.buffer_of(storage);
     return buffer_ids.intern_in(buffers_, hash_of(buffer), buffer);
   };
-  const auto link = [&](Id target, const Layout& layout, int64_t offset, Lineage lineage = 0) {
+  const auto link = [&](Id target, const Layout& layout, int64_t offset,
+                        const Lineage& lineage = {}) {
     if (!layout->shift.amount) return Link{target, kNoId, layout, offset, lineage};
     return Link{target, slot_of(*layout->shift.amount), Layout(layout->sizes, layout->strides),
                 offset - layout->shift.value(), lineage};

@@ -30,7 +30,7 @@ class TapeImage {
     Id shift = kNoId;
     Layout layout;
     int64_t offset = 0;
-    Lineage lineage = 0;
+    Lineage lineage = {};
   };
   struct Record {
     const Rule* rule;

@@ -34,6 +34,7 @@ Tensor with_history(const Tensor& x, const Edge& edge) {
     return {Root::make(Ref(&x.storage()), edge.node, edge.offset - x.offset()), x.layout(),
             x.offset(), edge.lineage};
   }
+  if (x.layout()->may_overlap()) return with_history(clone(x), edge);
   return {Root::make(Ref(&x.storage()), relay_node(x.layout(), x.dtype(), edge), -x.offset()),
           x.layout(), x.offset()};
 }
@@ -58,7 +59,7 @@ void Gradients::add(int32_t slot, const Edge& edge, const Tensor& gradient) {
   if (!buffers[slot] && recorder == nullptr && edge.layout->covers(node.size)) {
     if (gradient.storage().size == node.size && same_positions(*edge.layout, *gradient.layout()) &&
         gradient.root().kind == Root::Kind::Ordinary &&
-        (create_graph ? gradient.lineage() == 0 : !gradient.requires_grad())) {
+        (create_graph ? !gradient.lineage() : !gradient.requires_grad())) {
       buffers[slot] = Ref(&gradient.root());
       return;
     }

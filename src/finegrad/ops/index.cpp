@@ -190,12 +190,15 @@ class Nonzero final : public Routine {
 Tensor index(const Tensor& x, std::span<const Index> indices) {
   const Subscript subscript = apply_views(x, indices);
   if (!subscript.picks.empty()) {
+    // Offsets lose the shadows. A mask costs as much as a copy does, which keeps them.
+    if (has_shadows(x) && subscript.picks[0].indices.dtype() == DType::Bool)
+      return index(clone(x), indices);
     const Positions positions = locate(subscript);
     return take(positions.start, positions.offsets);
   }
   const Tensor& base = subscript.base;
   const bool unchanged = &base.root() == &x.root() && base.lineage() == x.lineage();
-  return unchanged ? restride(base, base.shape(), base.strides()) : base;
+  return unchanged ? expand(base, base.shape()) : base;
 }
 
 void index_put(const Tensor& x, std::span<const Index> indices, const Tensor& values,

@@ -61,6 +61,7 @@ Tensor movedim(const Tensor& x, int64_t from, int64_t to) {
 }
 
 Tensor squeeze_dims(const Tensor& x, const Dims& dims) {
+  if (has_shadows(x)) return shadowed(x, [&](const Tensor& t) { return squeeze_dims(t, dims); });
   bool named[kMaxRank] = {};
   for (const int64_t dim : dims) {
     expect(!std::exchange(named[wrap_dim("squeeze", dim, x.rank())], true), "squeeze",
@@ -77,6 +78,8 @@ Tensor squeeze_dims(const Tensor& x, const Dims& dims) {
 }
 
 Tensor unfold(const Tensor& x, int64_t dim, int64_t size, int64_t step) {
+  if (has_shadows(x))
+    return shadowed(x, [&](const Tensor& t) { return unfold(t, dim, size, step); });
   const int64_t length = extent("unfold", x, dim);
   expect(x.rank() > 0 && size >= 0 && size <= length && step > 0, "unfold",
          "a window within the dimension and a positive step", size, " and ", step);
@@ -87,7 +90,7 @@ Tensor unfold(const Tensor& x, int64_t dim, int64_t size, int64_t step) {
   strides.push_back(strides[at]);
   sizes[at] = (length - size) / step + 1;
   strides[at] *= std::min(step, length + 1);
-  return restride(x, sizes, strides);
+  return anchored(x, restride(x, sizes, strides));
 }
 
 std::vector<Tensor> chunk(const Tensor& x, int64_t count, int64_t dim) {
@@ -117,7 +120,7 @@ std::vector<Tensor> meshgrid(std::span<const Tensor> vectors) {
   for (const Tensor& x : vectors) {
     Dims strides = Dims::filled(shape.size(), 0);
     strides[std::ssize(grids)] = x.strides()[0];
-    grids.push_back(restride(x, shape, strides));
+    grids.push_back(anchored(x, restride(x, shape, strides)));
   }
   return grids;
 }

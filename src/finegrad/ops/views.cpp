@@ -6,22 +6,10 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
-#include "finegrad/tape/lineage.h"
 #include "finegrad/tensor/error.h"
 
 namespace finegrad {
 namespace {
-
-constinit thread_local uint32_t last_serial = 0;
-
-Lineage descend(Lineage parent) {
-  if (parent >> (2 * kSerialBits) != 0) return parent | kDeepLineage;
-  uint32_t& serial = last_serial;
-  if (++serial >> kSerialBits != 0) serial = 1;
-  return parent | (Lineage{serial} << (parent == 0                  ? 0
-                                       : parent >> kSerialBits == 0 ? kSerialBits
-                                                                    : 2 * kSerialBits));
-}
 
 int dim_of(std::string_view op, const Tensor& x, int64_t dim) {
   if (dim >= 0 && dim < x.rank()) return static_cast<int>(dim);
@@ -89,6 +77,18 @@ Ref<Storage> traced_shift(const Tensor& index, const Bound& bound, const Shift& 
   return recorder->shift_for(index.view(), bound, earlier) = amount;
 }
 
+// Undefined if no strides give that shape.
+Tensor try_view(const Tensor& x, const Dims& sizes) {
+  if (has_shadows(x)) return shadowed(x, [&](const Tensor& t) { return try_view(t, sizes); });
+  const std::optional<Dims> strides = strides_for(*x.layout(), sizes);
+  return strides ? restride(x, sizes, *strides) : Tensor();
+}
+
+Tensor descended(const Tensor& x, const Tensor& view, std::vector<Shadow> shadows) {
+  return {Ref(&view.root()), view.layout(), view.offset(),
+          x.lineage().child(view.lineage().serial(), std::move(shadows))};
+}
+
 }  // namespace
 
 Tensor make_view(const Tensor& x, Layout layout, int64_t delta) {
@@ -98,7 +98,28 @@ Tensor make_view(const Tensor& x, Layout layout, int64_t delta) {
     alias->kind = Root::Kind::NoGradView;
     return {std::move(alias), std::move(layout), x.offset() + delta};
   }
-  return {Ref(&root), std::move(layout), x.offset() + delta, descend(x.lineage())};
+  uint32_t& serial = root.storage->views;
+  serial += serial != ~uint32_t{0} ? 1 : 0;
+  return {Ref(&root), std::move(layout), x.offset() + delta,
+          root.node ? x.lineage().child(serial) : Lineage::first(serial)};
+}
+
+Tensor anchored(const Tensor& x, Tensor view) {
+  if (!view.requires_grad() || !view.layout()->may_overlap()) return view;
+  return descended(x, view, {{nullptr, Layout::contiguous(view.shape()), 0}});
+}
+
+Tensor shadowed(const Tensor& x, const std::function<Tensor(const Tensor&)>& op) {
+  Tensor view = op({Ref(&x.root()), x.layout(), x.offset()});
+  if (!view.defined() || !view.requires_grad()) return view;
+  const Untraced shadows_have_no_values;
+  std::vector<Shadow> shadows;
+  for (const Shadow& shadow : x.lineage().shadows()) {
+    const Tensor moved = op({Ref(&x.root()), shadow.layout, shadow.offset});
+    if (moved.defined()) shadows.push_back({shadow.anchor, moved.layout(), moved.offset()});
+  }
+  if (has_shadows(view)) shadows.push_back({nullptr, view.lineage().shadows()[0].layout, 0});
+  return descended(x, view, std::move(shadows));
 }
 
 Tensor pinned(const Tensor& x) {
@@ -113,6 +134,7 @@ Tensor restride(const Tensor& x, const Dims& sizes, const Dims& strides, int64_t
 }
 
 Tensor select(const Tensor& x, int64_t dim, int64_t index) {
+  if (has_shadows(x)) return shadowed(x, [=](const Tensor& t) { return select(t, dim, index); });
   const int along = dim_of("index", x, dim);
   const int64_t size = x.shape()[along];
   if (index < -size || index >= size) {
@@ -124,6 +146,7 @@ Tensor select(const Tensor& x, int64_t dim, int64_t index) {
 }
 
 Tensor select(const Tensor& x, int64_t dim, const Tensor& index) {
+  if (has_shadows(x)) return shadowed(x, [=](const Tensor& t) { return select(t, dim, index); });
   if (!is_integer(index.dtype()) || index.numel() != 1) {
     fail<IndexError>("index: expected one integer, got a ", name_of(index.dtype()),
                      " tensor of shape ", index.shape());
@@ -140,6 +163,8 @@ Tensor select(const Tensor& x, int64_t dim, const Tensor& index) {
 }
 
 Tensor slice(const Tensor& x, int64_t dim, int64_t start, int64_t stop, int64_t step) {
+  if (has_shadows(x))
+    return shadowed(x, [=](const Tensor& t) { return slice(t, dim, start, stop, step); });
   const int along = dim_of("slice", x, dim);
   if (step <= 0) fail<ValueError>("slice: expected a step greater than zero, got ", step);
   Dims sizes = x.shape();
@@ -166,6 +191,7 @@ Tensor narrow(const Tensor& x, int64_t dim, int64_t start, int64_t length) {
 }
 
 Tensor transpose(const Tensor& x, int64_t a, int64_t b) {
+  if (has_shadows(x)) return shadowed(x, [=](const Tensor& t) { return transpose(t, a, b); });
   Dims sizes = x.shape();
   Dims strides = x.strides();
   const int first = wrap_dim("transpose", a, x.rank());
@@ -176,6 +202,7 @@ Tensor transpose(const Tensor& x, int64_t a, int64_t b) {
 }
 
 Tensor permute(const Tensor& x, const Dims& order) {
+  if (has_shadows(x)) return shadowed(x, [&](const Tensor& t) { return permute(t, order); });
   Dims sizes;
   Dims strides;
   unsigned seen = 0;
@@ -192,6 +219,7 @@ Tensor permute(const Tensor& x, const Dims& order) {
 }
 
 Tensor unsqueeze(const Tensor& x, int64_t dim) {
+  if (has_shadows(x)) return shadowed(x, [=](const Tensor& t) { return unsqueeze(t, dim); });
   const int at = wrap_dim("unsqueeze", dim, x.rank() + 1);
   Dims sizes = x.shape();
   Dims strides = x.strides();
@@ -201,11 +229,13 @@ Tensor unsqueeze(const Tensor& x, int64_t dim) {
 }
 
 Tensor squeeze(const Tensor& x, int64_t dim) {
+  if (has_shadows(x)) return shadowed(x, [=](const Tensor& t) { return squeeze(t, dim); });
   const int at = wrap_dim("squeeze", dim, x.rank());
   return make_view(x, x.rank() > 0 && x.shape()[at] == 1 ? x.layout().without(at) : x.layout(), 0);
 }
 
 Tensor squeeze(const Tensor& x) {
+  if (has_shadows(x)) return shadowed(x, [](const Tensor& t) { return squeeze(t); });
   Layout layout = x.layout();
   for (int dim = x.rank() - 1; dim >= 0; --dim) {
     if (x.shape()[dim] == 1) layout = layout.without(dim);
@@ -214,6 +244,7 @@ Tensor squeeze(const Tensor& x) {
 }
 
 Tensor expand(const Tensor& x, const Dims& shape) {
+  if (has_shadows(x)) return shadowed(x, [&](const Tensor& t) { return expand(t, shape); });
   Dims sizes = shape;
   const int lead = shape.size() - x.rank();
   for (int dim = 0; lead >= 0 && dim < x.rank(); ++dim) {
@@ -222,10 +253,13 @@ Tensor expand(const Tensor& x, const Dims& shape) {
   if (!broadcasts_to(x.shape(), sizes)) {
     fail("expand: shape ", x.shape(), " does not stretch to ", shape);
   }
-  return make_view(x, x.layout().broadcast(sizes), 0);
+  Tensor stretched = make_view(x, x.layout().broadcast(sizes), 0);
+  return stretched.numel() > x.numel() ? anchored(x, std::move(stretched)) : stretched;
 }
 
 Tensor diagonal(const Tensor& x, int64_t offset, int64_t a, int64_t b) {
+  if (has_shadows(x))
+    return shadowed(x, [=](const Tensor& t) { return diagonal(t, offset, a, b); });
   const int rows = wrap_dim("diagonal", a, x.rank());
   const int columns = wrap_dim("diagonal", b, x.rank());
   if (rows == columns) {
@@ -244,19 +278,18 @@ Tensor diagonal(const Tensor& x, int64_t offset, int64_t a, int64_t b) {
 }
 
 Tensor view(const Tensor& x, const Dims& shape) {
-  const Dims sizes = infer_shape("view", x, shape);
-  const std::optional<Dims> strides = strides_for(*x.layout(), sizes);
-  if (!strides) {
+  Tensor result = try_view(x, infer_shape("view", x, shape));
+  if (!result.defined()) {
     fail("view: shape ", x.shape(), " with strides ", x.strides(), " cannot be viewed as ", shape,
          "; use reshape");
   }
-  return restride(x, sizes, *strides);
+  return result;
 }
 
 Tensor reshape(const Tensor& x, const Dims& shape) {
   const Dims sizes = infer_shape("reshape", x, shape);
-  const std::optional<Dims> strides = strides_for(*x.layout(), sizes);
-  return strides ? restride(x, sizes, *strides) : relabel(contiguous(x), Layout::contiguous(sizes));
+  Tensor result = try_view(x, sizes);
+  return result.defined() ? result : relabel(contiguous(x), Layout::contiguous(sizes));
 }
 
 std::vector<Tensor> unbind(const Tensor& x, int64_t dim) {

@@ -1,6 +1,7 @@
 // Ops that pick or rearrange elements without copying them. None adds to the tape.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "finegrad/tape/tensor.h"
@@ -11,6 +12,15 @@ namespace finegrad {
 // `x`, and keep its shift. Every other view is made by this.
 Tensor make_view(const Tensor& x, Layout layout, int64_t delta);
 Tensor restride(const Tensor& x, const Dims& sizes, const Dims& strides, int64_t delta = 0);
+
+// `view` of `x`, as the anchor of those to come if its elements overlap.
+Tensor anchored(const Tensor& x, Tensor view);
+// For an `x` that has shadows, a view op is `shadowed`: `op` makes the view, and that of each
+// shadow or else an undefined tensor. A plain `restride` loses them.
+inline bool has_shadows(const Tensor& x) {
+  return x.lineage().is_counted() && !x.lineage().shadows().empty();
+}
+Tensor shadowed(const Tensor& x, const std::function<Tensor(const Tensor&)>& op);
 
 Tensor select(const Tensor& x, int64_t dim, int64_t index);
 // `index` is one integer. A plan reads and checks it at each replay.

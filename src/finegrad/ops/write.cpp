@@ -44,16 +44,19 @@ bool may_alias(const Tensor& target, const Tensor& values, bool moved) {
       (moved || target.layout()->shift.amount || values.layout()->shift.amount)) {
     return true;
   }
-  const Storage& storage = target.storage();
-  const std::byte* begin = moved ? storage.data : target.view().data();
-  const std::byte* end =
-      storage.at(moved ? storage.size : target.offset() + target.layout()->extent);
-  return values.view().data() < end &&
-         begin < values.storage().at(values.offset() + values.layout()->extent);
+  if (!moved) return target.view().array().overlaps(values.view().array());
+  const Layout all = Layout::contiguous({target.storage().size});
+  return View{&target.storage(), all.get(), 0}.array().overlaps(values.view().array());
 }
 
 bool is_same_view(const Tensor& a, const Tensor& b) {
   return &a.storage() == &b.storage() && a.offset() == b.offset() && a.layout() == b.layout();
+}
+
+// PyTorch gives the views that are older than a write a new history.
+void date_views(Storage& storage, bool recorded) {
+  storage.views_written = storage.views;
+  storage.write_recorded = recorded;
 }
 
 void check_writable(const Root& root, bool recorded) {
@@ -124,6 +127,8 @@ void protect_saved(Storage& storage) {
       copy = {reader->layout, reader->offset,
               allocate(Layout::dense_like(reader->layout), storage.dtype)};
       run_copy(copy.values.view(), reader->view());
+      // It may get the history of the original, so its views need labels that no others have.
+      copy.values.storage().views = Lineage::kAnonymous;
     }
     reader->clear();
     save(*reader, copy.values);
@@ -137,6 +142,7 @@ void write(Write mode, const Tensor& target, const Tensor& values, const Tensor&
   check_writable(root, recorded);
   if (mode == Write::Store && !offsets.defined() && is_same_view(target, values) &&
       (!recorded || &root == &values.root())) {
+    if (values.lineage().serial() > storage.views_written) date_views(storage, false);
     return;
   }
   if (may_alias(target, values, offsets.defined())) {
@@ -157,6 +163,7 @@ void write(Write mode, const Tensor& target, const Tensor& values, const Tensor&
     run_combine(mode, target.view(), values.view());
   }
   ++storage.version;
+  if (root.kind != Root::Kind::Unversioned) date_views(storage, recorded);
   if (recorded) record_write(mode, target, std::move(source), offsets);
   if (storage.lender) storage.lender->after_write(root, recorded);
 }

@@ -81,8 +81,9 @@ std::optional<Region::Result> Region::run(std::span<const Tensor> inputs) const 
   Tensors outputs = with_histories(std::move(*run), inputs);
   for (const InputView& view : ending.views) {
     const GradMode keeps_its_root(true);
+    const Tensor& base = inputs[view.input];
     const Tensor part =
-        restride(inputs[view.input], view.layout->sizes, view.layout->strides, view.delta);
+        anchored(base, restride(base, view.layout->sizes, view.layout->strides, view.delta));
     outputs.insert(outputs.begin() + static_cast<int64_t>(view.position),
                    view.detached ? detach(part, *view.detached) : part);
   }

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "finegrad/kernels/op.h"
+#include "finegrad/tape/lineage.h"
 #include "finegrad/tensor/view.h"
 
 namespace finegrad {
@@ -16,15 +17,11 @@ namespace finegrad {
 class Backward;
 struct Node;
 
-// Which chain of view ops led from a root to a tensor, in the bits that lineage.h describes.
-// It tells a view's own gradient from what reaches the same elements through other views.
-using Lineage = uint64_t;
-
 struct Edge {
   Ref<Node> node;  // null if the operand needs no gradient
   Layout layout;
   int64_t offset = 0;
-  Lineage lineage = 0;
+  Lineage lineage = {};
 };
 
 // Values that a node's backward reads, listed on their storage so that a write can copy them first.

@@ -19,8 +19,11 @@ class Tensor {
  public:
   // Undefined: stands for a missing tensor or gradient.
   Tensor() = default;
-  Tensor(Ref<Root> root, Layout layout, int64_t offset = 0, Lineage lineage = 0)
-      : root_(std::move(root)), layout_(std::move(layout)), offset_(offset), lineage_(lineage) {}
+  Tensor(Ref<Root> root, Layout layout, int64_t offset = 0, Lineage lineage = {})
+      : root_(std::move(root)),
+        layout_(std::move(layout)),
+        offset_(offset),
+        lineage_(std::move(lineage)) {}
   Tensor(const Tensor&) = default;
   Tensor(Tensor&&) noexcept = default;
   ~Tensor() = default;
@@ -70,7 +73,7 @@ class Tensor {
   Storage& storage() const { return *root_->storage; }
   const Layout& layout() const { return layout_; }
   int64_t offset() const { return offset_; }
-  Lineage lineage() const { return lineage_; }
+  const Lineage& lineage() const { return lineage_; }
   View view() const { return {root_->storage.get(), layout_.get(), offset_}; }
   Edge edge() const { return {root_->node, layout_, offset_ + root_->origin, lineage_}; }
 
@@ -78,7 +81,7 @@ class Tensor {
   Ref<Root> root_;
   Layout layout_;
   int64_t offset_ = 0;
-  Lineage lineage_ = 0;
+  Lineage lineage_;
 };
 
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor);

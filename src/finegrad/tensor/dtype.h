@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
 namespace finegrad {
@@ -66,7 +67,14 @@ class Scalar {
 
   template <Element T>
   constexpr T as() const {
-    return dtype_ == DType::Float64 ? static_cast<T>(real_) : static_cast<T>(integer_);
+    if (dtype_ != DType::Float64) return static_cast<T>(integer_);
+    if constexpr (std::signed_integral<T>) {
+      // Out of range, C++ defines no conversion, and PyTorch gives the lowest integer on x86.
+      constexpr T kLowest = std::numeric_limits<T>::min();
+      constexpr auto kLimit = -static_cast<double>(kLowest);
+      if (!(real_ >= -kLimit && real_ < kLimit)) return kLowest;
+    }
+    return static_cast<T>(real_);
   }
 
   static Scalar load(const void* from, DType dtype) {

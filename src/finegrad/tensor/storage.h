@@ -26,8 +26,11 @@ struct Storage {
   uint32_t refs = 0;
   DType dtype = DType::Float32;
   bool lent = false;
-  uint32_t version = 0;  // counts writes in place
-  uint32_t buffer = 0;   // this storage's number in the trace numbered `trace`
+  bool write_recorded = false;  // the last write joined the tape
+  uint32_t version = 0;         // counts writes in place
+  uint32_t views = 0;           // numbers those that have been made
+  uint32_t views_written = 0;   // those made before the last write
+  uint32_t buffer = 0;          // this storage's number in the trace numbered `trace`
   uint64_t trace = 0;
   int64_t size = 0;  // in elements
   std::byte* data = nullptr;

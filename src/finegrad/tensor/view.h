@@ -11,6 +11,10 @@ struct Array {
   std::byte* data;
   const LayoutData* layout;
   DType dtype;
+
+  std::byte* end() const { return data + layout->extent * size_of(dtype); }
+  // Whether the spans from their first to their last elements meet.
+  bool overlaps(const Array& other) const { return data < other.end() && other.data < end(); }
 };
 
 struct View {

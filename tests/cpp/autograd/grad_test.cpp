@@ -1,3 +1,4 @@
+#include "finegrad/autograd/components.h"
 #include "tensor_testing.h"
 
 namespace finegrad {
@@ -72,14 +73,39 @@ TEST(Grad, OfAViewCountsOnlyWhatWentThroughIt) {
   EXPECT_THAT(numbers(found[1]), ElementsAre(8, 0));
 }
 
-TEST(Grad, OfAViewIsExactAfterManyOthersOrElseRefused) {
+TEST(Grad, OfAViewIsExactAtAnyDepthAndAfterAnyNumberOfOthers) {
   const Tensor x = sample_leaf({2, 2, 2, 2}, 1);
-  const Tensor first = x[0][0][0];
-  Tensor y = sum(first);
-  for (int i = 0; i < 70000; ++i) y = y + x[0][0][0][0];
-  const Tensor deep = first[0];
-  EXPECT_THROW(grad({&y, 1}, {&deep, 1}), Error);
-  EXPECT_THAT(numbers(grad({&y, 1}, {&first, 1})[0]), ElementsAre(1, 1));
+  const Tensor first = x[0];
+  const Tensor deep = first[0][0][0];
+  Tensor y = deep * 3;
+  x.storage().views = Lineage::kAnonymous - 4;
+  for (int i = 0; i < 4; ++i) y = y + x[0][0][0][0];
+  const Tensor late = x[0];
+  y = y + late[0][0][0] * 5;
+  const Tensors found = grad({&y, 1}, Tensors{deep, first, late, x});
+  const auto corner = [&](size_t i) { return numbers(found[i])[0]; };
+  EXPECT_THAT((std::array{corner(0), corner(1), corner(2), corner(3)}), ElementsAre(3, 3, 5, 12));
+}
+
+TEST(Grad, OfAnExpandedViewTellsItsElementsApart) {
+  const Tensor x = tensor({1.0, 2.0}).set_requires_grad();
+  const Tensor wide = expand(x, {2, 2});
+  const Tensor y = sum(wide[1] * 3) + transpose(wide, 0, 1)[1][0] * 5 + x[0];
+  const Tensors found = grad({&y, 1}, Tensors{wide, x});
+  EXPECT_THAT(numbers(found[0]), ElementsAre(0, 5, 3, 3));
+  EXPECT_THAT(numbers(found[1]), ElementsAre(4, 8));
+}
+
+TEST(Views, AreFreedWithoutRecursionInAChainOfAnyLength) {
+  Tensor rest = sample_leaf({1'000'001}, 1);
+  for (int i = 0; i < 1'000'000; ++i) rest = restride(rest, {1}, {1}, 1);
+  EXPECT_EQ(rest.offset(), 1'000'000);
+}
+
+TEST(Scalars, BeyondAnIntegersRangeGiveItsLowestValue) {
+  EXPECT_EQ(Scalar(1e30).as<int64_t>(), std::numeric_limits<int64_t>::min());
+  EXPECT_EQ(Scalar(std::nan("")).as<int32_t>(), std::numeric_limits<int32_t>::min());
+  EXPECT_EQ(Scalar(-2.9).as<int32_t>(), -2);
 }
 
 TEST(Grad, GivesResultsThatShareNoMemory) {
@@ -180,6 +206,14 @@ TEST(Components, JoinOutputsThatShareMoreThanALeaf) {
   EXPECT_THAT(parts[0].outputs, ElementsAre(0, 2));
   EXPECT_THAT(parts[1].outputs, ElementsAre(1));
   EXPECT_EQ(parts[1].leaves.size(), 1);
+}
+
+TEST(Components, PutAnOutputAboveThoseThatItWasComputedFrom) {
+  const Tensor shared = exp(sample_leaf({2}, 1));
+  const Tensor hidden = sin(shared);
+  const Tensor later = hidden * shared;
+  EXPECT_THAT(components(Tensors{later + hidden, hidden, cos(shared), later})[0].levels,
+              ElementsAre(2, 0, 0, 1));
 }
 
 }  // namespace

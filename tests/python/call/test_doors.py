@@ -318,3 +318,47 @@ def test_a_thread_of_a_body_uses_a_torch_tensor_that_was_written(jit):
     for _ in range(ROUNDS):
         x, shared = leaf(4, 3), torch.zeros(3)
         yield grads(f(x), x)
+
+
+@like_pytorch
+def test_a_thread_of_the_body_enters_a_mode(jit):
+    def in_autocast(a, b):
+        with torch.autocast("cpu"):
+            return a @ b
+
+    def in_inference_mode(a, b):
+        with torch.inference_mode():
+            return a @ b
+
+    def f(pool, work, x):
+        a, b = x * 2, x.sin()
+        made = pool.submit(work, a, b).result()
+        return made.dtype, made.is_inference(), made.clone().float() + a @ b
+
+    def for_good():
+        torch.set_autocast_enabled("cpu", True)
+
+    for start, work in [(None, in_autocast), (None, in_inference_mode), (for_good, torch.mm)]:
+        with concurrent.futures.ThreadPoolExecutor(1, initializer=start) as pool:
+            pool.submit(int).result()
+            x = leaf(3, 3)
+            dtype, is_inference, y = jit(f)(pool, work, x)
+            yield dtype, is_inference, grads(y, x)
+
+
+@like_pytorch
+def test_higher_order_control_flow(jit):
+    w = leaf()
+
+    def f(x):
+        y = x * w
+        return torch.cond(x.sum() > 0, lambda t: t.sin() * y, lambda t: t * w, (x,))
+
+    def plain(x):
+        return x.sin() * x * w if x.sum() > 0 else x * w
+
+    decorated = jit(f)
+    for _ in range(ROUNDS):
+        x = leaf()
+        # PyTorch's own would start its compiler.
+        yield grads((plain if decorated is f else decorated)(x), x, w)

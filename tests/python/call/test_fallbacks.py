@@ -213,3 +213,129 @@ def test_batch_norm_replays_with_its_statistics(training):
         torch.testing.assert_close(grads(decorated(x) * x, x), grads(plain(x) * x, x))
         torch.testing.assert_close(decorated.state_dict(), plain.state_dict())
     assert finegrad.explain(decorated).mode == "replay", finegrad.explain(decorated)
+
+
+def repeated(op):
+    """From its second call on, an op of one kind takes the short way."""
+    return lambda x: sum(op(x * k, k).sin() for k in (2, 3, 3))
+
+
+test_repeated_with_other_constants = same_gradients(
+    repeated(lambda x, k: x.renorm(k, 0, 0.5)), (2, 3)
+)
+test_repeated_with_a_list = same_gradients(
+    repeated(lambda x, k: torch.block_diag(*[x, x * k])), (2, 2)
+)
+test_repeated_with_several_results = same_gradients(repeated(lambda x, k: x.kthvalue(k=k).values))
+test_repeated_in_place = same_gradients(repeated(lambda x, k: x.i0_()))
+test_repeated_draws_in_place = same_gradients(repeated(lambda x, k: x * torch.empty(4).normal_(k)))
+test_repeated_change_of_shape = same_gradients(
+    lambda x: sum((x[:k, :k] * 1).t_().flatten()[-k] for k in (1, 1, 2)), (2, 2)
+)
+test_repeated_random_draws = same_gradients(repeated(lambda x, k: x * torch.rand(4) * k))
+test_repeated_draws_with_a_history = same_gradients(
+    repeated(lambda x, k: F.dropout(x, 0.3, k > 2) + F.dropout1d(x[None], 0.3, k > 2))
+)
+
+
+@like_pytorch
+def test_a_repeated_op_turns_out_to_give_a_view(jit):
+    @jit
+    def f(x):
+        y = x * 2
+        results = [y.sum_to_size(2, size) for size in (1, 1, 3)]
+        results += [torch.atleast_2d(y[0]), y[:, :1].sum_to_size(2, 1)]
+        y += 1
+        return sum(result.sum() for result in results)
+
+    for _ in range(ROUNDS):
+        x = leaf(2, 3)
+        yield grads(f(x), x)
+
+
+def test_a_repeated_op_keeps_the_values_of_a_parameter_that_changes():
+    def f(w):
+        y = torch.special.i0(w) + torch.special.i0(w)
+        with torch.no_grad():
+            w += 1
+        return y
+
+    w = leaf()
+    want = grads(2 * torch.special.i0(w), w)
+    torch.testing.assert_close(grads(eager(f)(w), w), want)
+
+
+def low_precision_rows(x, w):
+    return torch.stack([(x[i] * w).tanh() + x[:, 0][i] for i in range(len(x))]), x[1]
+
+
+OTHER_INPUTS = {
+    "half": (low_precision_rows, lambda: (leaf(3, 4).half(), leaf().half())),
+    "bfloat16 leaves": (
+        low_precision_rows,
+        lambda: [leaf(*s, dtype=torch.bfloat16) for s in [(3, 4), ()]],
+    ),
+    "bytes": (lambda x, n: (x * n[1], n + 1), lambda: (leaf(), torch.randint(9, (2, 4)).byte())),
+    "complex": (
+        lambda z, x: ((z[0] * x).exp(), z.real * x),
+        lambda: (leaf(2, 4, dtype=torch.cfloat), leaf()),
+    ),
+    "coo": (
+        lambda a, x: (torch.sparse.mm(a, x.sin()),),
+        lambda: (torch.randn(3).diag().to_sparse(), leaf(3, 2)),
+    ),
+    "csr": (lambda a, x: (a @ x,), lambda: (torch.randn(3).diag().to_sparse_csr(), leaf(3, 2))),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("kind", OTHER_INPUTS)
+def test_inputs_of_other_kinds_replay(kind):
+    function, make = OTHER_INPUTS[kind]
+    f = finegrad.jit(function)
+    for _ in range(ROUNDS):
+        inputs = make()
+        sources = [t for t in inputs if t.requires_grad]
+        got, want = f(*inputs), function(*inputs)
+        torch.testing.assert_close(got, want)
+        slopes = [torch.autograd.grad(y[0].abs().sum(), sources) for y in (got, want)]
+        torch.testing.assert_close(*slopes, rtol=2e-2, atol=2e-2)
+    assert finegrad.explain(f).mode == "replay", finegrad.explain(f)
+
+
+@like_pytorch
+def test_a_plan_for_one_dtype_serves_no_other(jit):
+    f = jit(lambda x: x * 1.001 + 1000)
+    for dtype in [torch.half] * ROUNDS + [torch.bfloat16] * ROUNDS + [torch.float32, torch.half]:
+        yield f(torch.randn(4).to(dtype))
+
+
+@like_pytorch
+def test_views_of_half_tensors_alias_and_are_written(jit):
+    @jit
+    def view(x):
+        y = x * 2
+        return x[1], y, y[0]
+
+    @jit
+    def write(x):
+        row = x[0]
+        x += 1
+        return row * 2
+
+    for _ in range(ROUNDS):
+        x = torch.randn(2, 3).half()
+        row, y, first = view(x)
+        row += 1
+        first += 1
+        yield x, y, write(x)
+
+
+def test_a_half_precision_module_replays():
+    plain = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).bfloat16()
+    f = finegrad.jit(plain)
+    for _ in range(ROUNDS):
+        x = torch.randn(2, 3).bfloat16()
+        torch.testing.assert_close(*(grads(m(x), *plain.parameters()) for m in (f, plain)))
+        plain[0].weight.data += 1
+    assert finegrad.explain(f).mode == "replay", finegrad.explain(f)

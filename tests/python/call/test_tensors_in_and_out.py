@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import subprocess
 import sys
-import warnings
 import weakref
 from pathlib import Path
 
@@ -285,17 +284,19 @@ def test_the_interpreter_exits_cleanly_with_graphs_alive():
     assert (done.returncode, done.stderr) == (0, b"")
 
 
-def test_watching_a_result_that_feeds_another_warns():
-    def f(x):
-        shared = x * 2
-        hidden = shared.sin()
-        return hidden, hidden.sum(), shared.cos()
+@like_pytorch
+def test_an_argument_is_a_key_of_an_outside_dict(jit):
+    x, other = leaf(), leaf()
+    scales = {x: 2.0, other: 3.0}
+    f = jit(lambda a: a * scales[a] + (a in scales) + (a in {other}))
+    for argument in [x] * ROUNDS + [other]:
+        yield f(argument)
+    yield attempt(jit(lambda a: bool(a == a)), x)
 
-    hidden, loss, sibling = eager(f)(leaf())
-    sibling.retain_grad()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        (loss + sibling.sum()).backward(retain_graph=True)
-    hidden.retain_grad()
-    with pytest.warns(UserWarning, match="Register it inside the function"):
-        loss.backward()
+
+@like_pytorch
+def test_a_result_can_grow(jit):
+    f = jit(lambda x: (x * 2, x[1:].exp()))
+    for _ in range(ROUNDS):
+        grown, target = f(torch.randn(4))
+        yield grown.resize_(6)[:4], torch.ones(9, out=target.resize_(0))
