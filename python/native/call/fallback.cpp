@@ -15,6 +15,7 @@
 #include "native/call/members.h"
 #include "native/call/plain_fallback.h"
 #include "native/call/state.h"
+#include "native/call/tally.h"
 
 namespace finegrad::python {
 namespace {
@@ -245,6 +246,7 @@ class Fallback {
 nb::list export_inputs(std::span<const Tensor> inputs) {
   nb::list tensors;
   for (const Tensor& input : inputs) {
+    tally.fallback_elements += input.numel();
     const nb::object tensor = export_tensor(input);
     if (input.requires_grad()) call_method(tensor, FINEGRAD_NAME("requires_grad_"));
     tensors.append(tensor);

@@ -105,6 +105,7 @@ void attach(std::span<const Tensor> outputs, std::span<const Result> earlier,
     auto& part = nb::cast<GraphPart&>(graph);
     part.watches = watches;
     part.exclusive = origin == Origin::Exclusive;
+    if (part.exclusive) part.history = std::move(component.history);
     part.leaves = std::move(component.leaves);
     std::erase_if(part.leaves,
                   [](const Ref<Node>& leaf) { return source_of(leaf.get()) == nullptr; });

@@ -196,7 +196,11 @@ nb::object sweep_all(GraphPart& part, nb::handle first_node, const nb::tuple& gi
   std::vector<Ref<Node>> leaves;
   for (const size_t i : asked) leaves.push_back(part.leaves[i]);
   Tensors gradients(leaves.size());
-  if (!outputs.empty()) gradients = leaf_gradients(outputs, leaves, seeds.values, options);
+  if (!outputs.empty()) {
+    const std::vector<Edge> edges = whole_leaves(leaves);
+    if (!part.exclusive) part.history.reset();
+    gradients = Sweep(outputs, edges, options, std::exchange(part.history, {})).run(seeds.values);
+  }
   outputs.clear();
   leaves.clear();
   seeds.values.clear();
@@ -268,6 +272,7 @@ class StagedPass {
   // It asks for the leaves, then for the watched results from the last to the first.
   void start(size_t level, const GradOptions& options) {
     leaves_ = leaves_asked(part_, first_node_);
+    part_.history.reset();
     for (const size_t i : leaves_) asked_.push_back({part_.leaves[i], part_.leaves[i]->layout});
     Tensors values;
     size_t first_sink = asked_.size();

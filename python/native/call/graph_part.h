@@ -16,6 +16,8 @@ struct GraphPart {
   std::vector<size_t> first_output, first_result;
   std::shared_ptr<Watches> watches;
   bool exclusive = false;
+  // Of the only output of a call, until the first sweep. Nothing else can reach its nodes.
+  std::optional<History> history;
 
   size_t earlier_count() const { return first_result[0]; }
   // The first node's inputs are this part, then these: each leaf or else one that stands in for

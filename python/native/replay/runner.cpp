@@ -26,6 +26,10 @@ nb::object Runner::call(const Invocation& invocation) {
   if (const Reason reason = obstacle(invocation.args, invocation.kwargs)) {
     return run_plain(invocation, reason);
   }
+  if (replay_ != Replay::Always && bypass_.takes_call()) {
+    return run_plain(invocation, Bypass::reason());
+  }
+  const Bypass::Trial trial(bypass_);
   Call call;
   const Reason reason = reason_to_stay_eager();
   const Regions::Scope regions(reason ? nullptr : regions_);
@@ -50,6 +54,7 @@ Reason Runner::reason_to_stay_eager() const {
   static const Reason passive =
       because("the default dtype is one that finegrad lacks", "Use float32 or float64.");
   if (replay_ == Replay::Never) return declined;
+  if (replay_ == Replay::IfSafe && bypass_.is_on()) return Bypass::reason();
   if (Call::current() == nullptr) return passive;
   return CensusTaker::is_possible() ? nullptr : watched_by_another();
 }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "native/replay/bypass.h"
 #include "native/replay/plan_cache.h"
 #include "native/replay/region_cache.h"
 #include "native/replay/signature.h"
@@ -61,6 +62,7 @@ class Runner {
   Replay replay_;
   Passes passes_;
   PlanCache cache_;
+  Bypass bypass_;
   std::shared_ptr<RegionCache> regions_ = std::make_shared<RegionCache>(passes_);
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   Signature last_signature_;

@@ -5,6 +5,7 @@
 
 #include <new>
 
+#include "native/call/tally.h"
 #include "native/tensor/convert.h"
 #include "native/tensor/slots.h"
 
@@ -77,6 +78,7 @@ PyObject* wrap(Tensor value) {
   self->link = nullptr;
   self->hash = 0;
   enlist(self);
+  ++tally.objects;
   return &self->ob_base;
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "finegrad/autograd/history.h"
 #include "finegrad/autograd/view_set.h"
 
 namespace finegrad {
@@ -30,7 +29,7 @@ bool has_history(const Tensor& x) { return x.defined() && x.requires_grad(); }
 
 // Joins the nodes that are not leaves, and lists the uses of those that are.
 Uses join_nodes(History& history, Partition& partition) {
-  const std::vector<History::Entry>& nodes = history.entries();
+  const PoolVector<History::Entry>& nodes = history.entries();
   Uses uses;
   for (int32_t user = 0; user < std::ssize(nodes); ++user) {
     if (nodes[user].order == 0) uses.emplace_back(user, user);
@@ -48,7 +47,7 @@ Uses join_nodes(History& history, Partition& partition) {
 
 // For each node, the most outputs that lie on a path behind it.
 std::vector<int32_t> depths(History& history, std::span<const Tensor> outputs) {
-  const std::vector<History::Entry>& nodes = history.entries();
+  const PoolVector<History::Entry>& nodes = history.entries();
   std::vector<int32_t> is_output(nodes.size());
   for (const Tensor& output : outputs) {
     if (has_history(output)) is_output[history.find(output.root().node.get())] = 1;
@@ -85,13 +84,15 @@ Uses uses_of(const History& history, std::span<const Tensor> earlier) {
 }
 
 // One output is one part, with every end of its history.
-Component sole_component(const History& history) {
-  Component part{{0}, {}, {0}, {}};
+std::vector<Component> sole_component(History history) {
+  std::vector<Component> parts = {{{0}, {}, {0}, {}}};
+  Component& part = parts[0];
   for (const int32_t position : history.sequence()) {
     if (history.entries()[position].order != 0) break;
     part.leaves.emplace_back(history.entries()[position].node);
   }
-  return part;
+  part.history = std::move(history);
+  return parts;
 }
 
 }  // namespace
@@ -100,7 +101,7 @@ std::vector<Component> components(std::span<const Tensor> outputs, uint64_t hori
                                   std::span<const Tensor> earlier) {
   History history(outputs, horizon);
   if (outputs.size() == 1 && has_history(outputs[0]) && earlier.empty())
-    return {sole_component(history)};
+    return sole_component(std::move(history));
 
   Partition partition(history.entries().size());
   Uses leaf_uses = join_nodes(history, partition);

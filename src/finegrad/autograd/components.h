@@ -1,10 +1,11 @@
 // How several results hang together: which can run backward apart, and which feed others.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "finegrad/tape/tensor.h"
+#include "finegrad/autograd/history.h"
 
 namespace finegrad {
 
@@ -14,7 +15,8 @@ struct Component {
   std::vector<Ref<Node>> leaves;
   // For each output, a number above those of the outputs that it was computed from.
   std::vector<int32_t> levels;
-  std::vector<size_t> passed;  // the `earlier` tensors that it was computed from
+  std::vector<size_t> passed;           // the `earlier` tensors that it was computed from
+  std::optional<History> history = {};  // if it is the only part, and has one output
 };
 
 // Splits the outputs that require a gradient into parts that can run backward apart. Nodes whose

@@ -30,9 +30,7 @@ std::vector<Tensor> grad(std::span<const Tensor> outputs, std::span<const Tensor
 std::vector<Tensor> leaf_gradients(std::span<const Tensor> outputs,
                                    std::span<const Ref<Node>> leaves, std::span<const Tensor> seeds,
                                    GradOptions options) {
-  std::vector<Edge> asked;
-  asked.reserve(leaves.size());
-  for (const Ref<Node>& leaf : leaves) asked.push_back({leaf, leaf->layout});
+  const std::vector<Edge> asked = whole_leaves(leaves);
   return Sweep(outputs, asked, options).run(seeds);
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "finegrad/tape/tensor.h"
+#include "finegrad/tensor/pool_vector.h"
 
 namespace finegrad {
 
@@ -22,9 +22,9 @@ class History {
   // Does not look behind nodes whose order is below `horizon`.
   explicit History(std::span<const Tensor> outputs, uint64_t horizon = 0);
 
-  const std::vector<Entry>& entries() const { return entries_; }
+  const PoolVector<Entry>& entries() const { return entries_; }
   // The nodes' numbers: first those at which the history ends, then the others from the oldest on.
-  const std::vector<int32_t>& sequence() const { return sequence_; }
+  const PoolVector<int32_t>& sequence() const { return sequence_; }
   // Whether every other node has an edge to some node, and no hook: all then lead to an end.
   bool is_plain() const { return plain_; }
   // For each of an entry's edges, the number of its node or -1.
@@ -43,9 +43,9 @@ class History {
   void sort(uint64_t oldest, uint64_t newest);
 
   bool plain_ = true;
-  std::vector<Entry> entries_;
-  std::vector<int32_t> operands_;
-  std::vector<int32_t> sequence_;
+  PoolVector<Entry> entries_;
+  PoolVector<int32_t> operands_;
+  PoolVector<int32_t> sequence_;
 };
 
 }  // namespace finegrad

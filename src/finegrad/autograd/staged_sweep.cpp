@@ -13,7 +13,7 @@ void Sweep::stage(std::span<const int32_t> levels, size_t first_sink) {
     const int32_t position = history_.find(output_edges_[i].node.get());
     if (position >= 0) stages_[position] = std::min(stages_[position], levels[i]);
   }
-  waiting_ = history_.sequence();
+  waiting_.assign(history_.sequence().begin(), history_.sequence().end());
   for (auto next = waiting_.rbegin(); next != waiting_.rend(); ++next) {
     const History::Entry& entry = history_.entries()[*next];
     if (entry.order == 0) {

@@ -40,12 +40,19 @@ void prefetch(const Node& far, Node& near) {
 
 }  // namespace
 
+std::vector<Edge> whole_leaves(std::span<const Ref<Node>> leaves) {
+  std::vector<Edge> asked;
+  asked.reserve(leaves.size());
+  for (const Ref<Node>& leaf : leaves) asked.push_back({leaf, leaf->layout});
+  return asked;
+}
+
 Sweep::Sweep(std::span<const Tensor> outputs, std::optional<std::span<const Edge>> asked,
-             GradOptions options)
+             GradOptions options, std::optional<History> known)
     : outputs_(outputs.begin(), outputs.end()),
       asked_(asked),
       retain_(options.retain_graph || options.create_graph),
-      history_(outputs, horizon_of(asked)),
+      history_(known ? std::move(*known) : History(outputs, horizon_of(asked))),
       flags_(history_.entries().size()) {
   gradients_.create_graph = options.create_graph;
   gradients_.recorded = options.create_graph || recorder != nullptr;

@@ -18,11 +18,15 @@ namespace finegrad {
 
 struct Hooks : std::list<std::pair<Edge, Hook>> {};  // the edges name no node
 
+// What a sweep is asked for to give the gradients of whole leaves.
+std::vector<Edge> whole_leaves(std::span<const Ref<Node>> leaves);
+
 class Sweep {
  public:
-  // With no `asked`, every leaf is, and keeps its gradient.
+  // With no `asked`, every leaf is, and keeps its gradient. A history that is `known` is that of
+  // these outputs, and since it was found no other has met its nodes and none has got a hook.
   Sweep(std::span<const Tensor> outputs, std::optional<std::span<const Edge>> asked,
-        GradOptions options);
+        GradOptions options, std::optional<History> known = {});
 
   std::vector<Tensor> run(std::span<const Tensor> seeds);
 
@@ -84,7 +88,7 @@ class Sweep {
   std::optional<std::span<const Edge>> asked_;
   bool retain_;
   History history_;
-  std::vector<Flags> flags_;
+  PoolVector<Flags> flags_;
   std::vector<int32_t> output_positions_;
   std::unordered_map<int32_t, Watches> watches_;
   std::unordered_map<int32_t, std::vector<Detour>> detours_;

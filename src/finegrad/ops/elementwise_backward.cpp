@@ -19,12 +19,13 @@ size_t saved_index(const Node& node, uint8_t which) {
   return row->data;
 }
 
-// Points `args` at the saved values, as rows of the result's length or single numbers. Those of a
-// small op that are neither go through `copies`; a large op then gives false.
-bool as_rows(Node& node, kernels::DerivativeArgs& args, Ref<Storage>* copies) {
+// Points `args` at the saved values, as rows of the result's length or single numbers. Any other
+// goes through one of `copies`, and without those gives false.
+[[gnu::always_inline]] inline bool as_rows(Node& node, kernels::DerivativeArgs& args,
+                                           Ref<Storage>* copies) {
   const Saved* saved = node.saved().data();
   const int shift = node.dtype == DType::Float32 ? 2 : 3;
-  const auto next = [&](uint8_t which, const void*& values) {
+  const auto next = [&](uint8_t which, const void*& values) __attribute__((always_inline)) {
     if ((node.reads & which) == 0) return true;
     const Saved& own = *saved++;
     values = own.storage->data + (own.offset << shift);
@@ -33,9 +34,8 @@ bool as_rows(Node& node, kernels::DerivativeArgs& args, Ref<Storage>* copies) {
       args.uniform |= which;
       return true;
     }
-    if (node.size > kSingleThreaded) return false;
-    values = copy_as_row(node, own, copies[which >> 1]);
-    return true;
+    if (copies != nullptr) values = copy_as_row(node, own, copies[which >> 1]);
+    return copies != nullptr;
   };
   return node.layout->contiguous && next(Reads::kX, args.x) && next(Reads::kY, args.y) &&
          next(Reads::kResult, args.r);
@@ -118,13 +118,24 @@ template <int kOperand>
   add_by_kernel(b, kOperand, *rows, passes, kOperand == 0 || !b.wants(0));
 }
 
-[[gnu::flatten]] void elementwise_backward(Backward& b) {
-  kernels::DerivativeArgs args{b.buffer()->storage->data, nullptr, nullptr, nullptr, 0};
-  Ref<Storage> copies[3];
-  const kernels::DerivativeArgs* rows =
-      !b.sweep.recorded && as_rows(b.node, args, copies) ? &args : nullptr;
+[[gnu::always_inline]] inline void add_operands(Backward& b, const kernels::DerivativeArgs* rows) {
   if (b.node.edge_count == 2) add_operand<1>(b, rows);
   add_operand<0>(b, rows);
+}
+
+// For a small op, copying operands into rows costs less than running the derivative's own ops.
+[[gnu::noinline]] void add_strided(Backward& b) {
+  kernels::DerivativeArgs args{b.buffer()->storage->data, nullptr, nullptr, nullptr, 0};
+  Ref<Storage> copies[3];
+  const bool copied =
+      !b.sweep.recorded && b.node.size <= kSingleThreaded && as_rows(b.node, args, copies);
+  add_operands(b, copied ? &args : nullptr);
+}
+
+[[gnu::flatten]] void elementwise_backward(Backward& b) {
+  kernels::DerivativeArgs args{b.buffer()->storage->data, nullptr, nullptr, nullptr, 0};
+  if (b.sweep.recorded || !as_rows(b.node, args, nullptr)) return add_strided(b);
+  add_operands(b, &args);
 }
 
 }  // namespace
