@@ -64,7 +64,8 @@ template <int kArity>
 // Both operands have the dtype in which `op` computes. Nearly every op of a loop ends here, on
 // short rows or single numbers, so all that those need is inlined.
 template <int kArity>
-[[gnu::always_inline]] inline Tensor compute(Op op, const Tensor& x, const Tensor& y) {
+[[gnu::always_inline]] inline Tensor compute_as(DType dtype, Op op, const Tensor& x,
+                                                const Tensor& y) {
   if (recorder != nullptr) return strided<kArity>(op, x, y);
   const LayoutData& left = *x.layout();
   const LayoutData& right = *y.layout();
@@ -82,7 +83,6 @@ template <int kArity>
   const int64_t count = layout->numel;
   if (!layout->plain || count > kSingleThreaded) return strided<kArity>(op, x, y);
 
-  const DType dtype = x.dtype();
   const int64_t item = size_of(dtype);
   Ref<Storage> storage = make_storage(output_type(op, dtype), count);
   kernels::active.map[static_cast<int>(op)][static_cast<int>(dtype)](
@@ -92,6 +92,18 @@ template <int kArity>
                        ? elementwise_node<kArity>(op, *storage, layout, x, y)
                        : Ref<Node>();
   return {make_root(std::move(storage), std::move(node), 0), layout};
+}
+
+template <int kArity>
+[[gnu::flatten, gnu::noinline]] Tensor compute_any(Op op, const Tensor& x, const Tensor& y) {
+  return compute_as<kArity>(x.dtype(), op, x, y);
+}
+
+// With the usual dtype as a constant, allocating the result need not wait for the operand's.
+template <int kArity>
+[[gnu::always_inline]] inline Tensor compute(Op op, const Tensor& x, const Tensor& y) {
+  if (x.dtype() != DType::Float32) return compute_any<kArity>(op, x, y);
+  return compute_as<kArity>(DType::Float32, op, x, y);
 }
 
 [[gnu::flatten, gnu::noinline]] Tensor unary(Op op, const Tensor& x) {
