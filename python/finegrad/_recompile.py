@@ -7,12 +7,12 @@ import linecache
 import re
 import warnings
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 
-from finegrad import _native
-
-# A constant of the new code, which `_native` then takes the place of.
+# A constant of the new code, which the extension module then takes the place of.
 _MARK = "\0finegrad"
+# In the order of CPython's own numbers for them.
+_RELATIONS = (ast.Lt, ast.LtE, ast.Eq, ast.NotEq, ast.Gt, ast.GtE)
 # Spares most functions the parsing of their file.
 _LIKELY = re.compile(r"\b(else[\s\\(+-]*[\d.]|(int|float)\s*\()")
 
@@ -45,6 +45,9 @@ class _Rewriter(ast.NodeTransformer):
         )
         if in_parts or _literal_type(yes) is None or _literal_type(yes) is not _literal_type(no):
             return node
+        if isinstance(test, ast.Compare) and type(test.ops[0]) in _RELATIONS:
+            relation = ast.copy_location(ast.Constant(_RELATIONS.index(type(test.ops[0]))), test)
+            test = _native_call("relate", [test.left, test.comparators[0], relation], test)
         return _native_call("choose", [test, yes, no], node.test)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
@@ -69,19 +72,20 @@ def _compiled(module: ast.Module, file: str) -> list[CodeType]:
     return list(_family(compile(module, file, "exec", dont_inherit=True)))
 
 
-def _linked(code: CodeType) -> CodeType:
-    constants = [
-        _linked(c) if isinstance(c, CodeType) else _native if type(c) is str and c == _MARK else c
-        for c in code.co_consts
-    ]
-    return code.replace(co_consts=tuple(constants))
+def _linked(code: CodeType, native: ModuleType) -> CodeType:
+    def link(constant: object) -> object:
+        if isinstance(constant, CodeType):
+            return _linked(constant, native)
+        return native if type(constant) is str and constant == _MARK else constant
+
+    return code.replace(co_consts=tuple(map(link, code.co_consts)))
 
 
 def _lines(code: CodeType) -> list[int]:
     return [line for part in _family(code) for _, _, line in part.co_lines() if line]
 
 
-def with_lazy_numbers(code: CodeType) -> list[tuple[CodeType, CodeType]]:
+def with_lazy_numbers(code: CodeType, native: ModuleType) -> list[tuple[CodeType, CodeType]]:
     """Each code object of the new function with its original, the function's own first.
 
     Empty if it has nothing to rewrite, or if its source does not compile to `code`.
@@ -108,5 +112,5 @@ def with_lazy_numbers(code: CodeType) -> list[tuple[CodeType, CodeType]]:
             return []
     for old, new in zip(before, after, strict=False):
         if old == code and _lines(old) == lines and new != old and len(before) == len(after):
-            return list(zip(_family(_linked(new)), _family(code), strict=True))
+            return list(zip(_family(_linked(new, native)), _family(code), strict=True))
     return []

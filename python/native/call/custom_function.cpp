@@ -359,6 +359,21 @@ bool needs_pytorch(const Arguments& arguments) {
          std::ranges::any_of(all_of(without_first(arguments)), is_unheld);
 }
 
+// The arguments, then the defaults that `forward` has for the rest. PyTorch finds those by
+// `inspect`, which no guard can follow. Null unless `forward` has positional parameters alone.
+nb::object with_defaults(const Arguments& arguments) {
+  const nb::object forward = nb::getattr(arguments.values[0], FINEGRAD_NAME("forward"));
+  if (!PyFunction_Check(forward.ptr()) || nb::hasattr(forward, FINEGRAD_NAME("__wrapped__")))
+    return {};
+  const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(forward.ptr()));
+  PyObject* defaults = PyFunction_GET_DEFAULTS(forward.ptr());
+  const Py_ssize_t spare = defaults == nullptr ? 0 : Py_SIZE(defaults);
+  const Py_ssize_t missing = code->co_argcount - static_cast<Py_ssize_t>(arguments.count - 1);
+  if (code->co_kwonlyargcount != 0 || missing > spare) return {};
+  const nb::object given = positional_of(arguments);
+  return missing <= 0 ? given : given + own(PyTuple_GetSlice(defaults, spare - missing, spare));
+}
+
 }  // namespace
 
 void load_custom_functions() {
@@ -368,10 +383,14 @@ void load_custom_functions() {
 }
 
 nb::object apply_function(nb::handle original, const Arguments& arguments) {
-  const bool is_direct =
-      active != nullptr && !needs_pytorch(arguments) &&
-      nb::getattr(arguments.values[0], FINEGRAD_NAME("setup_context")).is(known.default_setup);
-  return is_direct ? apply_bound_function(original, arguments) : call_with(original, arguments);
+  if (active == nullptr || needs_pytorch(arguments)) return call_with(original, arguments);
+  if (nb::getattr(arguments.values[0], FINEGRAD_NAME("setup_context")).is(known.default_setup)) {
+    return apply_bound_function(original, arguments);
+  }
+  const nb::object bound = with_defaults(arguments);
+  if (!bound) return call_with(original, arguments);
+  const Objects all = items_of(bound.ptr());
+  return apply_bound_function(original, {all.data(), all.size(), nullptr});
 }
 
 nb::object apply_bound_function(nb::handle original, const Arguments& arguments) {

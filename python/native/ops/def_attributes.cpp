@@ -16,13 +16,6 @@ nb::object nested_list(const Array& array, int dim, const std::byte* at) {
   return list;
 }
 
-nb::object lazy_list(const Tensor& x) {
-  if (x.rank() == 0) return number_from(x);
-  nb::list list;
-  for (const Tensor& part : unbind(x)) list.append(lazy_list(part));
-  return list;
-}
-
 nb::object number_of(const Tensor& x) { return nb::steal(to_python(x.scalar())); }
 
 // A subclass, such as Parameter, does not format as a number.
@@ -108,7 +101,7 @@ void def_reads() {
     return x.item<int64_t>();
   });
   def(".tolist", "self", [](In x) {
-    if (LazyNumbers::may_be_made() && x.dtype() != DType::Bool) return lazy_list(x);
+    if (nb::object lazy = lazy_list(x)) return lazy;
     const Array array = observe(x);
     return nested_list(array, 0, array.data);
   });

@@ -2,6 +2,7 @@
 
 #include "finegrad/ops/elementwise.h"
 #include "native/call/python_api.h"
+#include "native/ops/data.h"
 #include "native/ops/native_op.h"
 #include "native/tensor/lazy_number.h"
 
@@ -29,19 +30,39 @@ nb::object map_items(PyObject* object, int depth, const F& f) {
   return PyTuple_CheckExact(object) ? nb::object(nb::tuple(items)) : items;
 }
 
-nb::object lift_key(PyObject* key) {
-  return map_items(key, PyTuple_CheckExact(key) ? 1 : 0, [](PyObject* item) {
-    return is_lazy_int(item) ? wrapped(lazy_value(item)) : nb::borrow(item);
-  });
+bool is_plain_number(PyObject* object, int depth) {
+  if (!is_list_or_tuple(object))
+    return is_lazy(object) || PyFloat_CheckExact(object) || PyLong_CheckExact(object);
+  return depth > 0 && std::ranges::all_of(items_of(object), [&](PyObject* item) {
+           return is_plain_number(item, depth - 1);
+         });
 }
 
-// Unless a dtype is given, a float counts as one of the default dtype.
-nb::object lift_data(PyObject* data, bool has_dtype) {
+// Other items would bear on the dtype, and other dtypes have conversions that can fail.
+nb::object lift_data(PyObject* data, PyObject* dtype) {
+  std::optional<DType> given;
+  if (!is_plain_number(data, kMaxRank) || (dtype != nullptr && !parse(dtype, given))) {
+    return nb::borrow(data);
+  }
   return map_items(data, kMaxRank, [&](PyObject* item) {
     if (!is_lazy(item)) return nb::borrow(item);
     const Tensor& value = lazy_value(item);
-    return wrapped(is_lazy_int(item) || has_dtype ? value : to(value, modes.default_float));
+    const DType kind = given.value_or(is_lazy_int(item) ? DType::Int64 : modes.default_float);
+    return is_floating(kind) || kind == value.dtype() ? wrapped(to(value, kind)) : nb::borrow(item);
   });
+}
+
+nb::object lift_index(PyObject* index) {
+  if (is_lazy_int(index)) return wrapped(lazy_value(index));
+  if (!PyList_CheckExact(index) || Py_SIZE(index) == 0 ||
+      !std::ranges::all_of(items_of(index), is_lazy_int)) {
+    return nb::borrow(index);
+  }
+  return wrapped(tensor_from_data(lift_data(index, nullptr).ptr(), std::nullopt));
+}
+
+nb::object lift_key(PyObject* key) {
+  return map_items(key, PyTuple_CheckExact(key) ? 1 : 0, lift_index);
 }
 
 }  // namespace
@@ -58,8 +79,7 @@ LazyOperands::LazyOperands(const NativeOp* op, const Arguments& arguments)
       replace(1, lift_key(values_[1]));
       lift_value();
     } else if (op->name == "tensor" && count_ == 1) {
-      PyObject* dtype = argument(arguments, 1, "dtype");
-      replace(0, lift_data(values_[0], dtype != nullptr && dtype != Py_None));
+      replace(0, lift_data(values_[0], argument(arguments, 1, "dtype")));
     } else if (count_ == 2 && keywords_ == nullptr && is_arithmetic(op->name)) {
       lift_operand();
     }
@@ -73,10 +93,11 @@ void LazyOperands::replace(size_t position, nb::object value) {
 
 // An int32 operand could not hold every int.
 void LazyOperands::lift_operand() {
-  const Tensor* x = is_lazy(values_[1]) ? peek(values_[0]) : nullptr;
-  if (x == nullptr || x->dtype() == DType::Int32) return;
-  const Scalar kind = is_lazy_int(values_[1]) ? Scalar(0) : Scalar(0.0);
-  replace(1, wrapped(to(lazy_value(values_[1]), result_type(*x, kind))));
+  const size_t at = is_lazy(values_[1]) ? 1 : 0;
+  const Tensor* x = is_lazy(values_[at]) ? peek(values_[1 - at]) : nullptr;
+  if (x == nullptr) return;
+  const DType dtype = result_type(*x, is_lazy_int(values_[at]) ? Scalar(0) : Scalar(0.0));
+  if (dtype != DType::Int32) replace(at, wrapped(to(lazy_value(values_[at]), dtype)));
 }
 
 // PyTorch refuses to store a number that the dtype cannot hold.

@@ -85,14 +85,11 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   std::optional<Recording> recording;
   if (!refusal) recording.emplace(inputs);
   const int64_t custom_nodes = Regions::custom_nodes;
-  std::optional<LazyRecording> lazy;
-  if (recording && is_lazy && LazyRecording::is_safe(survey.guard, survey.bindings)) {
-    lazy.emplace(expected, survey.bindings);
-  }
+  LazyRecording lazy(recording && is_lazy, expected, survey.guard, survey.bindings);
   CensusTaker taker(recording ? &recording->refusal() : nullptr, &expected);
   recorded.result = invocation.run_in(call);
   recorded.census = taker.finish();
-  if (lazy) lazy->restore_functions();
+  lazy.restore_functions();
 
   if (!recorded.census) {
     refusal = census_cut_short();
@@ -119,7 +116,7 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   refusal = survey.find_unreached(*recorded.census);
   if (!refusal) refusal = plan->find_changed_input(call, survey);
   if (!refusal) refusal = plan->take_results(survey, recorded.result, maker);
-  lazy.reset();
+  lazy.end_numbers();
   ReplayOptions options;
   options.passes = passes;
   options.has_only_own_derivatives = Regions::custom_nodes == custom_nodes;

@@ -64,14 +64,11 @@ GuardedRegion::Recorded GuardedRegion::record(const Match& match, const Census& 
   const int64_t custom_nodes = Regions::custom_nodes;
   const int64_t attempts = region::paths_attempted() + 1;
   region::PathRecorder recorder(match.inputs);
-  std::optional<LazyRecording> lazy;
-  if (is_lazy && LazyRecording::is_safe(survey_.guard, match.bindings)) {
-    lazy.emplace(census, match.bindings);
-  }
+  LazyRecording lazy(is_lazy, census, survey_.guard, match.bindings);
   CensusTaker taker(nullptr, &census);
   Recorded recorded{body(), nullptr, nullptr};
   const std::shared_ptr<Census> ran = taker.finish();
-  if (lazy) lazy->restore_functions();
+  lazy.restore_functions();
 
   Reason& refusal = recorded.refusal;
   if (!ran) {

@@ -7,6 +7,7 @@ namespace {
 
 // By address. Both keep their code objects for as long as the process lasts.
 struct Recompiled {
+  nb::object rewrite, native;
   std::unordered_map<PyObject*, PyObject*> originals;
   std::unordered_map<PyObject*, PyObject*> forms;  // null for code that has no other
 };
@@ -17,8 +18,7 @@ PyObject* lazy_form(const nb::object& code) {
     return known->second;
   }
   const Shut hidden_from_a_census;
-  const nb::object pairs =
-      nb::module_::import_("finegrad._recompile").attr("with_lazy_numbers")(code);
+  const nb::object pairs = recompiled.rewrite(code, recompiled.native);
   PyObject* form = nullptr;
   for (const nb::handle pair : pairs) {
     PyObject* made = nb::object(pair[0]).release().ptr();
@@ -28,16 +28,24 @@ PyObject* lazy_form(const nb::object& code) {
   return recompiled.forms[code.inc_ref().ptr()] = form;
 }
 
-bool is_from_numpy(PyObject* object) {
+// Whether it is NumPy's, or some other C code that tests a number's type and does not ask the
+// number.
+bool looks_at_types(const nb::object& held) {
+  constexpr std::string_view kStrict[] = {"collections.deque",      "is_",   "is_not",
+                                          "itertools.permutations", "ldexp", "type"};
+  PyObject* object = held.ptr();
   std::string_view name = (PyType_Check(object) ? as_type(object) : Py_TYPE(object))->tp_name;
+  std::string_view home = name;
   if (PyModule_Check(object)) {
-    name = text_of(PyDict_GetItemString(PyModule_GetDict(object), "__name__"));
+    home = text_of(PyDict_GetItemString(PyModule_GetDict(object), "__name__"));
   } else if (PyCFunction_Check(object)) {
-    name = text_of(reinterpret_cast<PyCFunctionObject*>(object)->m_module);
+    const auto* function = reinterpret_cast<PyCFunctionObject*>(object);
+    name = function->m_ml->ml_name;
+    home = text_of(function->m_module);
   } else if (PyFunction_Check(object)) {
-    name = text_of(PyFunction_GET_MODULE(object));
+    home = text_of(PyFunction_GET_MODULE(object));
   }
-  return name.substr(0, name.find('.')) == "numpy";
+  return home.substr(0, home.find('.')) == "numpy" || std::ranges::count(kStrict, name) != 0;
 }
 
 }  // namespace
@@ -60,15 +68,18 @@ bool LazyRecording::could_help(const Census& census) {
   });
 }
 
-bool LazyRecording::is_safe(const StateGuard& guard, const Bindings& bindings) {
-  const auto looks_at_types = [](const nb::object& object) {
-    return as_type(object) == &PyType_Type || is_from_numpy(object.ptr());
-  };
-  return std::ranges::none_of(guard.kept(), looks_at_types) &&
-         std::ranges::none_of(bindings, looks_at_types);
+void load_recompiler(nb::handle native) {
+  recompiled.rewrite = nb::module_::import_("finegrad._recompile").attr("with_lazy_numbers");
+  recompiled.native = nb::borrow(native);
 }
 
-LazyRecording::LazyRecording(const Census& census, const Bindings& bindings) {
+LazyRecording::LazyRecording(bool wanted, const Census& census, const StateGuard& guard,
+                             const Bindings& bindings) {
+  if (!wanted || std::ranges::any_of(guard.kept(), looks_at_types) ||
+      std::ranges::any_of(bindings, looks_at_types)) {
+    return;
+  }
+  numbers_.emplace();
   std::vector<std::pair<nb::object, PyObject*>> swaps;
   for (const nb::object& object : bindings) {
     if (!PyFunction_Check(object.ptr())) continue;

@@ -13,20 +13,23 @@ class LazyRecording {
  public:
   // Whether this code can make lazy numbers at all.
   static bool could_help(const Census& census);
-  // Whether nothing within reach looks at a number's type without asking the number.
-  static bool is_safe(const StateGuard& guard, const Bindings& bindings);
-
-  LazyRecording(const Census& census, const Bindings& bindings);
+  // It does nothing if something within reach could tell a lazy number from a real one.
+  LazyRecording(bool wanted, const Census& census, const StateGuard& guard,
+                const Bindings& bindings);
   LazyRecording(const LazyRecording&) = delete;
   LazyRecording& operator=(const LazyRecording&) = delete;
   ~LazyRecording() { restore_functions(); }
 
   void restore_functions();
+  // Before the trace is taken away.
+  void end_numbers() { numbers_.reset(); }
 
  private:
-  LazyNumbers numbers_;
+  std::optional<LazyNumbers> numbers_;
   std::vector<nb::object> functions_;
 };
+
+void load_recompiler(nb::handle native);
 
 // The code that a recompiled one stands for; anything else as it is.
 PyObject* original_code(PyObject* object);

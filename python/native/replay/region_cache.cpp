@@ -2,6 +2,7 @@
 // are not being traced: adding one gives up the trace around it.
 #include "native/replay/region_cache.h"
 
+#include "finegrad/tensor/flag.h"
 #include "native/call/python_api.h"
 #include "native/replay/lazy_recording.h"
 
@@ -15,6 +16,11 @@ constexpr size_t kMostStates = 8;
 constexpr int64_t kFreeRecordings = 12;
 constexpr int64_t kFreeMisses = 64;
 constexpr int64_t kMissesPerHit = 2;
+constexpr int kMostRestarts = 32;
+
+Reason endless() {
+  return because("its calls keep taking new paths", "Use `torch.where` for an `if`.");
+}
 
 bool is_being_traced() { return recorder != nullptr && recorder->refusal().empty(); }
 
@@ -40,7 +46,8 @@ class RegionCache::Entry final : public RegionRunner {
   }
 
   bool is_worth_trying(bool expects_a_plan) const {
-    if (is_closed_) return false;
+    // A recursion is written out in the path of its outermost call.
+    if (is_closed_ || is_learning_) return false;
     if (is_being_traced()) return any(&region::Region::suits_a_plan);
     return expects_a_plan || states_.empty() || any(&region::Region::pays_alone);
   }
@@ -58,10 +65,12 @@ class RegionCache::Entry final : public RegionRunner {
       return result;
     }
     if (++misses_ > kFreeMisses + kMissesPerHit * hits_) {
-      close(match ? because("its calls keep taking new paths", "Use `torch.where` for an `if`.")
-                  : because("its shapes or its Python values keep changing"));
+      close(has_overlaps_ ? because("its inputs overlap, or one is expanded", "Pass a clone.")
+            : match       ? endless()
+                          : because("its shapes or its Python values keep changing"));
     }
-    if (is_closed_ || recordings_ >= kFreeRecordings + hits_) return body();
+    if (is_closed_ || is_learning_ || recordings_ >= kFreeRecordings + hits_) return body();
+    const Flag learning(is_learning_);
     if (!census) return take_census(body);
     if (match && !is_lazy_ && LazyRecording::could_help(*census)) {
       is_lazy_ = true;
@@ -127,7 +136,11 @@ class RegionCache::Entry final : public RegionRunner {
 
   nb::object record(const std::shared_ptr<GuardedRegion>& state, const GuardedRegion::Match& match,
                     const Census& census, const Body& body) {
-    if (!region::are_apart(match.inputs)) return body();
+    if (!region::are_apart(match.inputs)) {
+      has_overlaps_ = states_.empty();
+      return body();
+    }
+    has_overlaps_ = false;
     LazyNumbers::stop();
     const bool is_new = state->paths().path_count() == 0;
     if (!is_new) ++recordings_;
@@ -137,8 +150,13 @@ class RegionCache::Entry final : public RegionRunner {
       close(recorded.refusal);
     } else if (recorded.unforeseen) {
       learn_lines(recorded.unforeseen);
+    } else if (paths.is_too_wide() && paths.has_checks()) {
+      close(
+          because("its inputs are large for its few ops, and each call would give them a gradient",
+                  "Pass in only the rows that a call uses, or use `torch.where` for an `if`."));
     } else if (recorded.is_outdated) {
       std::erase(states_, state);
+      if (++restarts_ == kMostRestarts) close(endless());
     } else if (is_new && paths.path_count() > 0 && &census == census_.get()) {
       if (states_.size() == kMostStates) states_.pop_back();
       states_.insert(states_.begin(), state);
@@ -163,6 +181,9 @@ class RegionCache::Entry final : public RegionRunner {
   int64_t hits_ = 0;
   int64_t misses_ = 0;
   int64_t recordings_ = 0;
+  int restarts_ = 0;
+  bool is_learning_ = false;
+  bool has_overlaps_ = false;  // they have kept it from having any path
   bool is_lazy_ = false;
   bool is_closed_ = false;
   Reason reason_;  // null if it was closed for being short and straight

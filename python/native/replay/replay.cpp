@@ -1,6 +1,7 @@
 // Binds the runner, which the Python package keeps for each decorated function.
 #include "native/replay/replay.h"
 
+#include "native/replay/lazy_recording.h"
 #include "native/replay/runner.h"
 
 namespace finegrad::python {
@@ -27,6 +28,7 @@ Runner::Replay to_replay(nb::handle option) {
 void bind_replay(nb::module_& module) {
   load_ambient();
   load_known();
+  load_recompiler(module);
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse_runner)},
                                       {Py_tp_clear, reinterpret_cast<void*>(clear_runner)},
                                       {0, nullptr}};

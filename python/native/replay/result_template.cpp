@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "finegrad/ops/write.h"
 #include "native/call/encoded.h"
 #include "native/tensor/lazy_number.h"
 
@@ -27,6 +28,12 @@ bool is_record(PyTypeObject* type) {
 
 std::vector<nb::object> ResultTemplate::build(const Bindings& bindings,
                                               const nb::tuple& outputs) const {
+  std::array<nb::object, 2> numbers;
+  for (size_t kind = 0; kind < numbers.size(); ++kind) {
+    if (const std::optional<size_t> output = number_outputs_[kind]) {
+      numbers[kind] = call_method(nb::object(outputs[*output]), FINEGRAD_NAME("tolist"));
+    }
+  }
   std::vector<nb::object> built;
   built.reserve(parts_.size());
   for (const Part& part : parts_) {
@@ -36,8 +43,8 @@ std::vector<nb::object> ResultTemplate::build(const Bindings& bindings,
       built.push_back(bindings[part.index]);
     } else if (part.kind == Part::Kind::Output) {
       built.push_back(outputs[part.index]);
-    } else if (part.kind == Part::Kind::Number) {
-      built.push_back(call_method(nb::object(outputs[part.index]), FINEGRAD_NAME("item")));
+    } else if (part.kind == Part::Kind::Int || part.kind == Part::Kind::Float) {
+      built.push_back(numbers[part.kind == Part::Kind::Float ? 1 : 0][part.index]);
     } else {
       built.push_back(build_container(part, built));
     }
@@ -105,8 +112,10 @@ TemplateMaker::Part TemplateMaker::describe(nb::handle handle, int depth) {
     return {Part::Kind::Constant, nb::borrow(object)};
   }
   if (is_lazy(object)) {
-    outputs_.push_back(lazy_value(object));
-    return {Part::Kind::Number, {}, outputs_.size() - 1};
+    const bool is_float = is_floating(lazy_value(object).dtype());
+    std::vector<Tensor>& numbers = numbers_[is_float ? 1 : 0];
+    numbers.push_back(lazy_value(object));
+    return {is_float ? Part::Kind::Float : Part::Kind::Int, {}, numbers.size() - 1};
   }
   auto binding = binding_numbers_.find(object);
   if (binding == binding_numbers_.end() && is_native(object)) {
@@ -150,6 +159,15 @@ TemplateMaker::Part TemplateMaker::describe(nb::handle handle, int depth) {
     part.children.push_back(add(PyTuple_GET_ITEM(entry.ptr(), 1), depth));
   }
   return part;
+}
+
+std::span<const Tensor> TemplateMaker::outputs() {
+  for (size_t kind = 0; kind < numbers_.size(); ++kind) {
+    if (numbers_[kind].empty()) continue;
+    template_.number_outputs_[kind] = outputs_.size();
+    outputs_.push_back(stack(std::exchange(numbers_[kind], {})));
+  }
+  return outputs_;
 }
 
 bool TemplateMaker::holds_tensor(size_t index) const {

@@ -1,6 +1,7 @@
 // What a call gave, with holes for its tensors, so that a replay can build the same again.
 #pragma once
 
+#include <array>
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
@@ -27,16 +28,28 @@ class ResultTemplate {
   friend class TemplateMaker;
 
   struct Part {
-    enum class Kind : uint8_t { Constant, Binding, Output, Number, Tuple, List, Dict, Instance };
+    enum class Kind : uint8_t {
+      Constant,
+      Binding,
+      Output,
+      Int,
+      Float,
+      Tuple,
+      List,
+      Dict,
+      Instance
+    };
     Kind kind;
     nb::object object = {};             // the constant, or the type of what is built
-    size_t index = 0;                   // of the binding or the output
+    size_t index = 0;                   // of the binding, the output or the number
     std::vector<size_t> children = {};  // earlier parts; keys and values take turns
   };
 
   static nb::object build_container(const Part& part, const std::vector<nb::object>& built);
 
   std::vector<Part> parts_;
+  // Lazy numbers travel in two outputs, if there are any: a vector of ints and one of floats.
+  std::array<std::optional<size_t>, 2> number_outputs_;
   std::unordered_map<size_t, nb::object> models_;  // of the outputs that are encodings
 };
 
@@ -53,7 +66,8 @@ class TemplateMaker {
   bool holds_tensor(size_t part) const;
 
   const Reason& refusal() const { return refusal_; }
-  std::span<const Tensor> outputs() const { return outputs_; }
+  // After the last `add`, and while the call is still being traced.
+  std::span<const Tensor> outputs();
   ResultTemplate finish() && { return std::move(template_); }
 
  private:
@@ -68,6 +82,7 @@ class TemplateMaker {
   std::unordered_map<PyObject*, size_t> part_numbers_;
   ResultTemplate template_;
   std::vector<Tensor> outputs_;
+  std::array<std::vector<Tensor>, 2> numbers_;
   Reason refusal_;
   bool takes_encoded_ = false;
 };

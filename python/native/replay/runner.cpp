@@ -114,7 +114,11 @@ nb::object Runner::look_for_paths(Call& call, const Invocation& invocation, Habi
   const Reason reason = habit.reason;
   nb::object result = invocation.run_in(call);
   habit.has_looked = region::paths_attempted() == attempts;
-  if (!habit.has_looked) cache_.supersede(missed);
+  if (habit.has_looked) {
+    for (const auto& entry : missed) cache_.count_failed_check(entry);
+  } else {
+    cache_.supersede(missed);
+  }
   return finish_eager(call, std::move(result), reason);
 }
 

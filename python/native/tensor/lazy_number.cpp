@@ -69,6 +69,9 @@ constexpr double kExact = 9007199254740992.0;
 constexpr int64_t kSmall = int64_t{1} << 26;
 constexpr double kUnknown = INFINITY;
 constexpr int kDeepest = 8;
+constexpr int64_t kLongestList = 1 << 16;
+constexpr Op kRelations[] = {Op::Less,     Op::LessEqual, Op::Equal,
+                             Op::NotEqual, Op::Greater,   Op::GreaterEqual};
 
 struct Term {
   Tensor value;
@@ -119,7 +122,10 @@ Term compute(Op op, PyObject* left, PyObject* right) {
   const double bound = op == Op::Mul ? x.bound * y.bound
                        : floors      ? std::max(x.bound, y.bound)
                                      : x.bound + y.bound;
-  return bound < kExact ? Term{apply(op, x.value, y.value), bound} : Term();
+  if (bound < kExact || info(op).domain == Domain::Test)
+    return {apply(op, x.value, y.value), bound};
+  const Tensor estimate = apply(op, to(x.value, DType::Float64), to(y.value, DType::Float64));
+  return abs(estimate) <= kSmall ? Term{apply(op, x.value, y.value), kSmall} : Term();
 }
 
 // A tensor takes the number as an operand, and a sequence as a count.
@@ -159,8 +165,6 @@ PyObject* sign_change(PyObject* self) {
 
 // A replay checks the answer, and leaves the numbers free to change.
 PyObject* compare(PyObject* self, PyObject* other, int relation) {
-  constexpr Op kRelations[] = {Op::Less,     Op::LessEqual, Op::Equal,
-                               Op::NotEqual, Op::Greater,   Op::GreaterEqual};
   if (is_tensor(other)) Py_RETURN_NOTIMPLEMENTED;
   return guarded([&]() -> nb::object {
     const Term answer = compute(kRelations[relation], self, other);
@@ -182,12 +186,22 @@ Py_hash_t hash(PyObject* self) {
   return value ? PyLong_AsSsize_t(value.ptr()) : -1;
 }
 
-// `isinstance` asks for `__class__`, and PyTorch's parser for `__torch_function__`.
+bool asks_if_tensor_like() {
+  PyFrameObject* frame = PyEval_GetFrame();
+  if (frame == nullptr) return false;
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  Py_DECREF(code);
+  return PyUnicode_CompareWithASCIIString(code->co_name, "is_tensor_like") == 0;
+}
+
+// `isinstance` asks for `__class__`. PyTorch's parser takes an argument of any type that has a
+// `__torch_function__`, but its Python must not take the number for a tensor.
 PyObject* attribute(PyObject* self, PyObject* name) {
   if (PyUnicode_CompareWithASCIIString(name, "__class__") == 0) {
     return Py_NewRef(Py_TYPE(self) == lazy_types[0] ? &PyLong_Type : &PyFloat_Type);
   }
   if (PyUnicode_CompareWithASCIIString(name, "__torch_function__") == 0) {
+    if (asks_if_tensor_like()) return PyObject_GenericGetAttr(self, name);
     return PyObject_GetAttr(reinterpret_cast<PyObject*>(native_tensor_type), name);
   }
   return by_value<PyObject_GetAttr>(self, name);
@@ -249,10 +263,25 @@ PyTypeObject* make_type(bool is_whole) {
   return as_type(own(PyType_FromSpec(&spec)).release());
 }
 
+// A comparison that only `choose` will see, so that one of lazy numbers may be a tensor.
+nb::object relate(nb::handle left, nb::handle right, int relation) {
+  if (is_lazy(left.ptr()) || is_lazy(right.ptr())) {
+    Term answer = compute(kRelations[relation], left.ptr(), right.ptr());
+    if (answer.value.defined()) return wrapped(std::move(answer.value));
+  }
+  return own(PyObject_RichCompare(left.ptr(), right.ptr(), relation));
+}
+
+// The one element of a tensor or a lazy number, where a lazy number may be made of it; else null.
+const Tensor* element_in(nb::handle object) {
+  if (!LazyNumbers::may_be_made()) return nullptr;
+  const Tensor* x = is_lazy(object.ptr()) ? &lazy_value(object.ptr()) : tensor_of(object.ptr());
+  return x != nullptr && x->numel() == 1 ? x : nullptr;
+}
+
 // `yes if condition else no`, for two ints or two floats.
 nb::object choose(nb::handle condition, nb::handle yes, nb::handle no) {
-  const Tensor* test = LazyNumbers::may_be_made() ? tensor_of(condition.ptr()) : nullptr;
-  if (test != nullptr && test->numel() == 1) {
+  if (const Tensor* test = element_in(condition)) {
     mark_site();
     const Tensor holds = to(squeeze(detach(*test)), DType::Bool);
     const Term taken = term_of(yes.ptr());
@@ -268,14 +297,21 @@ nb::object choose(nb::handle condition, nb::handle yes, nb::handle no) {
 // `kind(object)`, where `kind` is whatever the name `int` or `float` stands for.
 nb::object convert(nb::handle kind, nb::handle object) {
   const bool to_float = as_type(kind) == &PyFloat_Type;
-  if (!LazyNumbers::may_be_made() || !(to_float || as_type(kind) == &PyLong_Type)) return kind(object);
-  const Tensor* x = is_lazy(object.ptr()) ? &lazy_value(object.ptr()) : tensor_of(object.ptr());
-  if (x == nullptr || x->numel() != 1) return kind(object);
+  const Tensor* x = to_float || as_type(kind) == &PyLong_Type ? element_in(object) : nullptr;
+  if (x == nullptr) return kind(object);
   mark_site();
   const Tensor element = detach(*x);
   // Python refuses to make an int of NaN or infinity.
   if (!to_float && is_floating(x->dtype()) && !(abs(element) < kExact)) return kind(object);
   return number_from(to(element, to_float ? DType::Float64 : DType::Int64));
+}
+
+nb::object nested(const Tensor& values) {
+  if (values.rank() == 0)
+    return LazyNumber::make(values, is_floating(values.dtype()) ? 0 : kUnknown);
+  nb::list list;
+  for (const Tensor& part : unbind(values)) list.append(nested(part));
+  return list;
 }
 
 void settle_within(PyObject* object, int depth) {
@@ -308,14 +344,16 @@ void LazyNumbers::stop() {
 const Tensor& lazy_value(PyObject* number) { return LazyNumber::of(number).value; }
 
 nb::object number_from(const Tensor& x) {
-  if (!LazyNumbers::may_be_made() || x.numel() != 1 || x.dtype() == DType::Bool) {
-    return nb::steal(to_python(x.scalar()));
-  }
-  const bool is_whole = !is_floating(x.dtype());
-  const DType dtype = is_whole ? DType::Int64 : DType::Float64;
-  const Tensor element = squeeze(detach(x));
-  return LazyNumber::make(x.dtype() == dtype ? clone(element) : to(element, dtype),
-                          is_whole ? kUnknown : 0);
+  nb::object lazy =
+      LazyNumbers::may_be_made() && x.numel() == 1 ? lazy_list(squeeze(detach(x))) : nb::object();
+  return lazy ? lazy : nb::steal(to_python(x.scalar()));
+}
+
+nb::object lazy_list(const Tensor& x) {
+  if (!LazyNumbers::may_be_made() || x.dtype() == DType::Bool || x.numel() > kLongestList)
+    return {};
+  const DType dtype = is_floating(x.dtype()) ? DType::Float64 : DType::Int64;
+  return nested(x.dtype() == dtype ? clone(detach(x)) : to(detach(x), dtype));
 }
 
 void settle(PyObject* object) {
@@ -325,6 +363,7 @@ void settle(PyObject* object) {
 void bind_lazy_numbers(nb::module_& module) {
   lazy_types = {make_type(true), make_type(false)};
   module.def("choose", choose, nb::arg().none(), nb::arg(), nb::arg());
+  module.def("relate", relate, nb::arg().none(), nb::arg().none(), nb::arg());
   module.def("convert", convert, nb::arg().none(), nb::arg().none());
 }
 

@@ -1,5 +1,5 @@
-// Python numbers that stay in a trace: what `item()`, `int(x)` or `1 if a > b else -1` gives while a call is
-// being recorded.
+// Python numbers that stay in a trace: what `item()`, `int(x)` or `1 if a > b else -1` gives while
+// a call is being recorded.
 //
 // A lazy number is an int64 or a float64 with Python's arithmetic. Any other use *settles* it: the
 // trace gets a check of its value, and the object turns into a real int or float where it stands,
@@ -56,6 +56,9 @@ const Tensor& lazy_value(PyObject* number);
 
 // The one element of `x` as a Python number, a lazy one where that is allowed.
 nb::object number_from(const Tensor& x);
+
+// What `tolist` gives, of lazy numbers. Null where those are not allowed.
+nb::object lazy_list(const Tensor& x);
 
 // Settles a lazy number, or those inside lists, tuples and slices.
 void settle(PyObject* object);

@@ -23,7 +23,8 @@ bool Padding::request() {
 
 bool Padding::left_no_mark(std::span<const Tensor> gradients) const {
   return !used_ || std::ranges::all_of(gradients, [](const Tensor& gradient) {
-    return !gradient.defined() || static_cast<bool>(sum(abs(gradient)) > 0);
+    return !gradient.defined() || gradient.numel() == 0 ||
+           static_cast<bool>(sum(abs(gradient)) > 0);
   });
 }
 

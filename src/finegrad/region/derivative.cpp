@@ -11,7 +11,7 @@
 namespace finegrad::region {
 namespace {
 
-constexpr size_t kMostChoices = 8;
+constexpr size_t kMostChoices = 16;
 constexpr int kMostRestarts = 64;
 
 bool is_computed(const Path& path, Id buffer) {
@@ -46,6 +46,13 @@ void Derivative::add(int64_t number, std::shared_ptr<const Path> path, PathTape 
     reachable_[input] = true;
   }
   ways_.emplace(number, Way{std::move(path), std::move(tape), nullptr});
+}
+
+std::vector<bool> Derivative::inputs_used(const Tensor& path) const {
+  if (is_tracing()) return reachable_;
+  std::vector<bool> used(reachable_.size());
+  for (const size_t input : ways_.at(path.item<int64_t>()).tape.sources) used[input] = true;
+  return used;
 }
 
 std::vector<Ref<Storage>> Derivative::saved_values(Way& way, std::span<const Tensor> inputs) const {
@@ -127,7 +134,7 @@ Tensors Derivative::record(Sweeps& sweeps, const FunctionContext& context,
     reached.push_back(gradients[i].defined());
     if (!sweeps.gives[i]) continue;
     const Layout& layout = ways_.begin()->second.path->inputs[i];
-    const DType dtype = context.edges[i].node->dtype;
+    const DType dtype = operands[i].dtype();
     outputs.push_back(reached[i] ? copy_as(gradients[i], layout)
                                  : Tensor(Root::make(zero_storage(dtype, layout->numel)), layout));
   }
@@ -161,7 +168,12 @@ Tensors Derivative::replayed(const Sweeps& sweeps, Tensors outputs) {
 
 Tensors Derivative::backward(const FunctionContext& context) {
   Tensors operands(context.saved.begin(), context.saved.end());
-  std::vector<bool> choice = context.needs_grad;
+  // A call has no edge to what only other paths use, and shares their sweeps all the same.
+  std::vector<bool> gives = reachable_;
+  for (size_t i = 0; i < gives.size(); ++i) {
+    if (context.edges[i].node && !context.needs_grad[i]) gives[i] = false;
+  }
+  std::vector<bool> choice = gives;
   for (const Tensor& seed : context.grads) {
     choice.push_back(seed.defined());
     if (seed.defined()) operands.push_back(seed);
@@ -170,11 +182,7 @@ Tensors Derivative::backward(const FunctionContext& context) {
     return sweep(context, operands);
   }
   std::shared_ptr<Sweeps>& entry = sweeps_[choice];
-  if (!entry) {
-    entry = std::make_shared<Sweeps>(Sweeps{PathSet(passes_), context.needs_grad, {}});
-    for (size_t i = 0; i < reachable_.size(); ++i)
-      entry->gives[i] = entry->gives[i] && reachable_[i];
-  }
+  if (!entry) entry = std::make_shared<Sweeps>(Sweeps{PathSet(passes_), gives, {}});
   // An op that the host runs may let another thread add a path.
   const std::shared_ptr<Sweeps> sweeps = entry;
   if (std::optional<PathSet::Result> result = sweeps->paths.run(operands)) {

@@ -19,6 +19,9 @@ class Derivative final : public Function {
   // All of its paths have one outcome.
   void add(int64_t number, std::shared_ptr<const Path> path, PathTape tape);
 
+  // Which inputs a call on that path is computed from. In a trace, it may be on any path.
+  std::vector<bool> inputs_used(const Tensor& path) const;
+
   std::string_view name() const override { return "a region"; }
   Tensors backward(const FunctionContext& context) override;
 
@@ -29,7 +32,7 @@ class Derivative final : public Function {
     std::shared_ptr<const Routine> recompute;  // from the inputs, what the tape saved
   };
   // For one choice of seeds and gradients. Each path gives a gradient or zeros for every input that
-  // is asked for and that some path can reach, and then its position in `reached`.
+  // is not left out and that some path can reach, and then its position in `reached`.
   struct Sweeps {
     PathSet paths;
     std::vector<bool> gives;                 // for each input

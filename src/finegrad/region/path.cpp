@@ -19,6 +19,8 @@ bool same_buffer(const Path& a, const Path& b, Id id, bool with_values) {
          std::ranges::equal(a.constant(id), b.constant(id));
 }
 
+// Routines and bounds are made anew for each trace, by code that the guard has shown to be the
+// same.
 bool same_instruction(const Path& a, const Path& b, Id at) {
   const Instruction& ours = a.trace.instructions[at];
   const Instruction& theirs = b.trace.instructions[at];

@@ -92,12 +92,6 @@ class Detour {
   std::vector<std::pair<Saved*, Tensor>> slots_;
 };
 
-std::span<const Tensor> after_giving_up_outer_trace(std::span<const Tensor> inputs) {
-  ++attempts;
-  refuse_replay("a region in it took a path that had not been recorded");
-  return inputs;
-}
-
 }  // namespace
 
 int64_t paths_attempted() { return attempts; }
@@ -115,8 +109,12 @@ bool are_apart(std::span<const Tensor> inputs) {
   return true;
 }
 
-PathRecorder::PathRecorder(std::span<const Tensor> inputs)
-    : inputs_(after_giving_up_outer_trace(inputs).begin(), inputs.end()) {
+PathRecorder::Attempt::Attempt() {
+  ++attempts;
+  refuse_replay("a region in it took a path that had not been recorded");
+}
+
+PathRecorder::PathRecorder(std::span<const Tensor> inputs) : inputs_(inputs.begin(), inputs.end()) {
   for (const Tensor& input : inputs) {
     const Layout& layout = windows_.emplace_back(memory_window(input)).dense();
     const Tensor stand_in(Root::make(Storage::allocate(input.dtype(), layout->numel)), layout);

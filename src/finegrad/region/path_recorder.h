@@ -52,6 +52,11 @@ class PathRecorder {
   const std::string& refusal() const { return traced_.refusal(); }
 
  private:
+  // Gives up the outer trace, while that is still this thread's.
+  struct Attempt {
+    Attempt();
+  };
+
   bool is_real(Id buffer) const { return buffer < 2 * inputs_.size(); }
   InputView as_view(const Tensor& result, size_t position);
   void check_outputs(std::span<const Tensor> outputs);
@@ -63,6 +68,7 @@ class PathRecorder {
   std::vector<Tensor> stand_ins_;
   bool grad_enabled_ = modes.grad_enabled;
   uint64_t horizon_ = 0;
+  Attempt attempt_;
   Recorder traced_;
 };
 

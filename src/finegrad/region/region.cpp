@@ -1,5 +1,8 @@
 #include "finegrad/region/region.h"
 
+#include <cstring>
+
+#include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
 
 namespace finegrad::region {
@@ -13,11 +16,13 @@ constexpr int64_t kOverhead = 48;
 // The backward computes the values again, and gives each input a dense gradient. That pays where an
 // op's cost is not in its elements.
 constexpr int64_t kSmallWork = 128;
+// In a plan the ops around it gain too, so it may have this many more elements in its inputs.
+constexpr int64_t kFreeElements = 2048;
 
 }  // namespace
 
 Region::Region(std::span<const Tensor> inputs, const Passes& passes)
-    : passes_(passes), paths_(passes) {
+    : passes_(passes), paths_(passes), snapshots_(inputs.size()) {
   for (const Tensor& x : inputs) {
     inputs_.push_back({x.dtype(), x.shape(), x.strides(), x.requires_grad(), x.root().kind});
   }
@@ -32,12 +37,20 @@ bool Region::accepts(std::span<const Tensor> inputs) const {
          });
 }
 
+bool Region::suits_a_plan() const {
+  return path_count() > 1 || (longest_ >= kLongPath && derivatives_.empty());
+}
+
 void Region::weigh(const Path& path, bool has_tape) {
   const int64_t length = std::ssize(path.trace.instructions);
-  int64_t work = path.work;
-  for (const Layout& input : path.inputs) work += input->numel;
+  int64_t elements = 0;
+  for (const Layout& input : path.inputs) elements += input->numel;
+  const int64_t work = path.work + elements;
+  longest_ = std::max(longest_, length);
+  is_too_wide_ =
+      (has_tape || !derivatives_.empty()) && elements > kFreeElements + kSmallWork * longest_;
   has_checks_ = has_checks_ || !path.checks.empty();
-  is_long_ = is_long_ || length >= kLongPath;
+
   pays_alone_ = pays_alone_ || (has_tape ? length >= 2 * kOverhead && work <= kSmallWork * length
                                          : length >= kOverhead);
 }
@@ -57,6 +70,23 @@ bool Region::add(RecordedPath recorded, size_t label) {
   return true;
 }
 
+// The backward reads inputs that no derivative would save, and that the caller is free to change.
+// Calls with one input share its copy, which lets their products merge.
+Tensor Region::snapshot_of(size_t position, const Tensor& input) const {
+  const Storage& storage = input.storage();
+  const auto source = std::tuple(storage.trace, storage.buffer, storage.version, input.offset());
+  Snapshot& last = snapshots_[position];
+  const bool serves =
+      last.copy.defined() && input.layout()->dense && !input.layout()->shift.amount &&
+      (!is_tracing() || (recorder->knows(last.copy.storage()) && last.source == source)) &&
+      std::memcmp(last.copy.view().data(), input.view().data(),
+                  input.numel() * size_of(input.dtype())) == 0;
+  if (serves) return last.copy;
+  const Tensor copy = clone(detach(input));
+  last = {input.layout()->shift.amount ? Tensor() : copy, source};
+  return copy;
+}
+
 Tensors Region::with_histories(PathSet::Result run, std::span<const Tensor> inputs) const {
   Tensors outputs = std::move(run.outputs);
   const auto derivative = derivatives_.find(run.outcome);
@@ -65,9 +95,15 @@ Tensors Region::with_histories(PathSet::Result run, std::span<const Tensor> inpu
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (paths_.outcome(run.outcome).outputs[i].requires_grad) recorded[i] = outputs[i];
   }
-  Tensors saved(inputs.begin(), inputs.end());
-  saved.push_back(std::move(run.path));
-  recorded = record_function(derivative->second, inputs, recorded, saved);
+  Tensors saved;
+  for (const Tensor& input : inputs) saved.push_back(snapshot_of(saved.size(), input));
+  saved.push_back(run.path);
+  const std::vector<bool> used = derivative->second->inputs_used(run.path);
+  Tensors operands(inputs.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (used[i]) operands[i] = inputs[i];
+  }
+  recorded = record_function(derivative->second, operands, recorded, saved);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (recorded[i].defined()) outputs[i] = std::move(recorded[i]);
   }

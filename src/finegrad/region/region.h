@@ -28,9 +28,11 @@ class Region {
   bool is_full() const { return paths_.is_full(); }
   bool has_checks() const { return has_checks_; }
   // Whether a plan is better off with its calls as one step than with their ops written out.
-  bool suits_a_plan() const { return path_count() > 1 || (is_long_ && derivatives_.empty()); }
+  bool suits_a_plan() const;
   // Whether running one call is faster than running its code.
   bool pays_alone() const { return pays_alone_; }
+  // Whether a call's copy of its inputs, and its dense gradient for each, outweigh its ops.
+  bool is_too_wide() const { return is_too_wide_; }
 
  private:
   struct Input {
@@ -48,6 +50,13 @@ class Region {
     bool operator==(const Ending& other) const = default;
   };
 
+  // The copy of an input that the latest call saved, and what that input was in a trace.
+  struct Snapshot {
+    Tensor copy;
+    std::tuple<uint64_t, uint32_t, uint32_t, int64_t> source;
+  };
+
+  Tensor snapshot_of(size_t position, const Tensor& input) const;
   Tensors with_histories(PathSet::Result run, std::span<const Tensor> inputs) const;
   void weigh(const Path& path, bool has_tape);
 
@@ -57,8 +66,11 @@ class Region {
   PathSet paths_;
   std::vector<Ending> endings_;
   std::map<size_t, std::shared_ptr<Derivative>> derivatives_;  // by outcome
+  mutable std::vector<Snapshot> snapshots_;
+  int64_t longest_ = 0;  // in instructions
+  bool is_too_wide_ = false;
   bool has_checks_ = false;
-  bool is_long_ = false;
+
   bool pays_alone_ = false;
 };
 

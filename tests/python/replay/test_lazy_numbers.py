@@ -1,6 +1,8 @@
 """Numbers that leave a tensor stay in the plan where they can, and always act as Python's do."""
 
+import collections
 import copy
+import itertools
 import math
 import numbers
 import operator
@@ -82,6 +84,13 @@ STAY_LAZY = {
     "a helper": lambda x: x * (sign(x[0], x[1]) + sign(x[2], 0) * 3),
     "floats": lambda x: (0.5 if x[0] > 0 else -1.5) * x + (2.0 if x[1] else 0.0),
     "a count": counted,
+    "a choice on numbers": lambda x: (
+        x * (1 if x[0].item() > 0 else -1) + (2 if x.argmax().item() else 3)
+    ),
+    "products of ints": lambda x: x * ((i := x.argmax().item()) * i * i + i * x.argmin().item()),
+    "any operand": lambda x: torch.mul(x[0].item(), x) + torch.ones(4).int() * x[1].item(),
+    "a list as index": lambda x: x[x.argsort().tolist()] * TABLE[:, 0],
+    "a distribution": lambda x: torch.distributions.Normal(x.mean().item(), 1.0).log_prob(x),
     "int and float": lambda x: x[int(x[0].sigmoid() * 4)] * float(x[1].detach()) + int(x[2] > 0),
     "int of a number": lambda x: x * int(x[0].item() * -3) + float(x.argmax().item()),
     "an index": lambda x: x[x.argmax().item()] + TABLE[1 if x[0] > 0 else 2].sum(),
@@ -125,6 +134,9 @@ USES_OF_AN_INT = {
     "order": lambda k: [max(k, 1), sorted([2, k, 1.5]), k == "a", k != None],  # noqa: E711
     "type": lambda k: type(k) is int,
     "class": lambda k: [k.__class__.__name__, isinstance(k, float)],
+    "a bounded deque": lambda k: list(collections.deque(range(5), maxlen=k)),
+    "ldexp": lambda k: math.ldexp(1.0, k),
+    "permutations": lambda k: len(list(itertools.permutations("abc", k))),
     "copy": lambda k: copy.deepcopy([k]),
     "numpy": lambda k: np.array([k, 1]) * np.float64(2),
     "sizes": lambda k: [torch.ones(k), torch.ones(4)[k:], torch.ones(2, k).sum(k % 2)],
@@ -139,6 +151,8 @@ USES_OF_A_FLOAT = {
     "promotion": lambda v: [torch.arange(3) * v, torch.tensor(1.0).double() + v, torch.tensor(v)],
     "scalars": lambda v: [torch.full((2,), v), torch.ones(2).clamp(max=v), torch.ones(2) ** v],
     "fallback": lambda v: [torch.special.zeta(torch.full((2,), 3.0), abs(v) + 1)],
+    "int data": lambda v: [torch.tensor([v * 3], dtype=torch.long), torch.IntTensor([int(v)])],
+    "mixed data": lambda v: torch.tensor([v / 3, torch.ones(()).double()]).mul(1e9).frac(),
     "an int store": lambda v: torch.zeros(2).long().index_fill(0, torch.tensor([0]), v * 3),
 }
 

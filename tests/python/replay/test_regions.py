@@ -392,6 +392,77 @@ def test_a_write_to_an_input_happens_every_time():
     assert "writes to an input" in agreed(build).regions[0].reason
 
 
+@pytest.mark.parametrize("change", [lambda x: x.add_(1), lambda x: x.data.add_(1)])
+def test_an_input_that_no_derivative_saves_may_change_before_the_backward(change):
+    mean, weight = torch.zeros(3), torch.ones(3, requires_grad=True)
+
+    def centred(v):
+        h = (v - mean) * weight
+        return h.sin() if h[0] > 0 else h.cos()
+
+    plain, f = each_row(centred)(lambda g: g), jit(each_row(centred)(jit))
+    for seed in range(6):
+        losses = [g(rows(seed)).sum() for g in (f, plain)]
+        change(mean)
+        torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in losses))
+        mean *= 0.1
+    assert explain(f).mode == "replay"
+
+
+def test_an_input_that_only_a_condition_reads_is_no_part_of_the_graph():
+    limit = torch.zeros((), requires_grad=True).sin()
+    limit.backward()
+    f = jit(each_row(lambda v: v * 2 if v[0] > limit else v * 3)(jit))
+    for seed in range(6):
+        x = rows(seed)
+        f(x).sum().backward()
+        assert torch.equal(x.grad[:, 0], torch.where(x[:, 0] > 0, 2.0, 3.0))
+    assert explain(f).mode == "replay"
+
+
+def test_a_large_table_is_not_given_a_gradient_for_each_call():
+    table = torch.randn(500, 32, requires_grad=True)
+    explanation = agreed(each_row(lambda v: table[3] * (v[0] if v[1] > 0 else 2)), params=[table])
+    assert "its inputs are large" in explanation.regions[0].reason
+
+
+def test_overlapping_inputs_are_named_as_the_reason():
+    def build(decorate):
+        near = decorate(lambda v, x: (x - v).sum() if v[0] > 0 else v.sum())
+        return lambda x: torch.stack([near(row, x) for row in x])
+
+    assert "inputs overlap" in agreed(build, calls=60).regions[0].reason
+
+
+def test_a_recursion_is_one_path():
+    def build(decorate):
+        @decorate
+        def halve(v):
+            return halve(v * 0.5) + 1 if v.abs().max() > 0.5 else v.sin()
+
+        return lambda x: torch.stack([halve(row) for row in x])
+
+    assert agreed(build).mode == "replay"
+
+
+def test_a_function_with_setup_context_and_defaults_replays():
+    class Modern(torch.autograd.Function):
+        @staticmethod
+        def forward(v, gain=2, shift=1):
+            return shrink(v) * gain + shift
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.gain = inputs[1]
+            ctx.save_for_backward(output)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.gain * ctx.saved_tensors[0], None, None
+
+    assert agreed(applied(Modern)).mode == "replay"
+
+
 def test_random_draws_follow_the_seed():
     def jitter(v):
         return v + torch.rand(3) if v[0] > 0 else v * 2
