@@ -10,6 +10,10 @@
 namespace finegrad {
 namespace {
 
+// A longer tensor prints only the ends of each dimension.
+constexpr int64_t kMostPrinted = 1000;
+constexpr int64_t kAtEachEnd = 3;
+
 void print(std::ostream& out, const Array& array, int dim, int64_t offset) {
   if (dim == array.layout->rank()) {
     const Scalar value = Scalar::load(array.data + offset * size_of(array.dtype), array.dtype);
@@ -17,8 +21,13 @@ void print(std::ostream& out, const Array& array, int dim, int64_t offset) {
     return;
   }
   out << '[';
-  for (int64_t i = 0; i < array.layout->sizes[dim]; ++i) {
+  const int64_t size = array.layout->sizes[dim];
+  for (int64_t i = 0; i < size; ++i) {
     if (i != 0) out << ", ";
+    if (i == kAtEachEnd && size > 2 * kAtEachEnd && array.layout->numel > kMostPrinted) {
+      out << "..., ";
+      i = size - kAtEachEnd;
+    }
     print(out, array, dim + 1, offset + i * array.layout->strides[dim]);
   }
   out << ']';
