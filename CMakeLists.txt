@@ -22,11 +22,19 @@ add_compile_options(-ftls-model=initial-exec -fno-plt)
 include(cmake/dependencies.cmake)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/finegrad/*.cpp)
+if(SKBUILD)
+  list(FILTER core_sources EXCLUDE REGEX "/src/finegrad/io/[^/]*$")
+endif()
 add_library(finegrad STATIC ${core_sources})
 add_library(finegrad::finegrad ALIAS finegrad)
-target_include_directories(finegrad PUBLIC src)
+target_include_directories(finegrad PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_compile_features(finegrad PUBLIC cxx_std_20)
-target_link_libraries(finegrad PRIVATE finegrad_dependencies)
+target_link_libraries(finegrad PRIVATE $<BUILD_INTERFACE:finegrad_dependencies>)
+
+# The wheel holds only the extension.
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
 
 if(FINEGRAD_PYTHON)
   add_subdirectory(python)

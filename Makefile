@@ -9,13 +9,14 @@ BIN := .venv/bin
 BUILD := build/dev
 RESULTS := build/bench/results.json
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libdnnl-dev \
-  libeigen3-dev libgtest-dev libgmock-dev libbenchmark-dev
+  libeigen3-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev libbenchmark-dev
+DATA_PACKAGES := dataset-fashion-mnist
 # One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
 LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
 CXX_FILES = $(shell find src python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test fuzz opinfo bench bench-docs bench-cpp lint format clean packages \
-  lint-tools configure
+  data lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -23,7 +24,7 @@ build: configure
 demo: build
 	$(BIN)/python -m benchmarks
 
-test: configure .venv/dev.installed
+test: configure data .venv/dev.installed
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
@@ -64,6 +65,9 @@ clean:
 
 packages:
 	@bash scripts/install_packages.sh $(BUILD_PACKAGES)
+
+data:
+	@bash scripts/install_packages.sh $(DATA_PACKAGES)
 
 lint-tools: .venv/dev.installed
 	@bash scripts/install_packages.sh $(LINT_PACKAGES)

@@ -1,4 +1,4 @@
-# The libraries that the kernels use, as one target.
+# The libraries that the core uses, as one target.
 function(finegrad_require found library package)
   if(NOT found)
     message(FATAL_ERROR "finegrad needs ${library}. On Debian: sudo apt-get install ${package}")
@@ -24,3 +24,10 @@ add_library(finegrad_dependencies INTERFACE)
 target_include_directories(finegrad_dependencies SYSTEM INTERFACE ${DNNL_INCLUDE_DIR})
 target_link_libraries(finegrad_dependencies
   INTERFACE hwy::hwy Eigen3::Eigen OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
+
+# Only the files of weights need JSON, and the Python wheel is built without them.
+if(NOT SKBUILD)
+  find_package(nlohmann_json CONFIG QUIET)
+  finegrad_require("${nlohmann_json_FOUND}" nlohmann-json nlohmann-json3-dev)
+  target_link_libraries(finegrad_dependencies INTERFACE nlohmann_json::nlohmann_json)
+endif()

@@ -1,14 +1,24 @@
-// The C++ API: tensors, their ops, gradients, custom functions and `jit`.
+// The C++ API: tensors, their ops, gradients, custom functions, `jit`, and what training needs.
 #pragma once
 
 #include "finegrad/autograd/grad.h"
+#include "finegrad/io/safetensors.h"
 #include "finegrad/jit/jit.h"
+#include "finegrad/nn/gradcheck.h"
+#include "finegrad/nn/layers.h"
+#include "finegrad/nn/map.h"
+#include "finegrad/nn/optimizers.h"
+#include "finegrad/nn/random.h"
+#include "finegrad/nn/span_loop.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/function.h"
 #include "finegrad/ops/index.h"
+#include "finegrad/ops/losses.h"
 #include "finegrad/ops/matmul.h"
+#include "finegrad/ops/rearrange.h"
 #include "finegrad/ops/reduce.h"
+#include "finegrad/ops/statistics.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"

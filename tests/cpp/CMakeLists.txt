@@ -12,3 +12,12 @@ foreach(folder ${folders})
     add_test(NAME ${folder} COMMAND ${folder}_test)
   endif()
 endforeach()
+
+# What tests/python/cpp runs, to compare the C++ API with PyTorch.
+add_executable(peer peer.cpp)
+target_compile_options(peer PRIVATE -O0)
+target_link_libraries(peer PRIVATE finegrad)
+
+add_test(NAME package COMMAND ${CMAKE_COMMAND} -DLIBRARY_BUILD=${PROJECT_BINARY_DIR}
+  -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/package -DGENERATOR=${CMAKE_GENERATOR}
+  -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/package/install_and_use.cmake)

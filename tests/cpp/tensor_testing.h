@@ -35,6 +35,10 @@ inline void expect_close(const Tensor& got, const Tensor& expected, double toler
   EXPECT_THAT(numbers(got), testing::Pointwise(testing::DoubleNear(tolerance), numbers(expected)));
 }
 
+inline void expect_error(const std::function<void()>& call, const std::string& cause) {
+  EXPECT_THAT(call, testing::ThrowsMessage<Error>(testing::HasSubstr(cause)));
+}
+
 // Weighted, so that a misplaced element shows.
 inline Tensors gradients(const Tensor& output, const Tensors& inputs, GradOptions options = {}) {
   const Tensor seed = to(sample(output.shape(), 99), output.dtype());

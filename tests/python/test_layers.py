@@ -6,7 +6,20 @@ from pathlib import Path
 import pytest
 
 CORE = Path(__file__).parents[2] / "src" / "finegrad"
-LAYERS = ["tensor", "kernels", "trace", "tape", "ops", "autograd", "plan", "exec", "jit", "region"]
+LAYERS = [
+    "tensor",
+    "kernels",
+    "trace",
+    "tape",
+    "ops",
+    "autograd",
+    "plan",
+    "exec",
+    "jit",
+    "region",
+    "io",
+    "nn",
+]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)', re.MULTILINE)
 HOST_HEADER = re.compile(r"(^|/)Python\.h$|^(nanobind|pybind11|native|torch|ATen|c10)/")
 

@@ -1,0 +1,12 @@
+# What `cmake --install` puts in place for `find_package(finegrad)`.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/finegrad)
+install(TARGETS finegrad EXPORT finegrad-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY src/finegrad TYPE INCLUDE FILES_MATCHING PATTERN *.h PATTERN *.inc)
+install(EXPORT finegrad-targets NAMESPACE finegrad:: DESTINATION ${package_dir})
+
+write_basic_package_version_file(finegrad-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES cmake/finegrad-config.cmake ${PROJECT_BINARY_DIR}/finegrad-config-version.cmake
+  DESTINATION ${package_dir})
