@@ -9,9 +9,17 @@
 
 namespace finegrad::kernels {
 
-// The first four give one number for each line, and the others a line.
-enum class LineOp : uint8_t { Sum, Mean, SquaredDeviations, LogSumExp, Softmax, LogSoftmax };
-inline constexpr int kLineOpCount = 6;
+// The first five give one number for each line, and the others a line.
+enum class LineOp : uint8_t {
+  Sum,
+  Mean,
+  Squares,
+  SquaredDeviations,
+  LogSumExp,
+  Softmax,
+  LogSoftmax
+};
+inline constexpr int kLineOpCount = 7;
 
 constexpr bool reduces(LineOp op) { return op < LineOp::Softmax; }
 

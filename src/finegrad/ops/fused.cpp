@@ -151,7 +151,7 @@ bool can_fuse(const Tensor& x) {
          !x.layout()->shift.amount;
 }
 
-bool reads_operand(LineOp op) { return op == LineOp::SquaredDeviations || op == LineOp::LogSumExp; }
+bool reads_operand(LineOp op) { return op >= LineOp::Squares && op <= LineOp::LogSumExp; }
 bool reads_result(LineOp op) { return op >= LineOp::LogSumExp; }
 
 Tensor line_gradient(const Backward& b, LineOp op, DimRange range) {
@@ -168,6 +168,8 @@ Tensor line_gradient(const Backward& b, LineOp op, DimRange range) {
       return g;
     case LineOp::Mean:
       return g / range.lines(shape).count;
+    case LineOp::Squares:
+      return 2 * g * x;
     case LineOp::SquaredDeviations:
       return 2 * g * (x - mean(x, dims, true));
     case LineOp::LogSumExp:

@@ -111,7 +111,10 @@ Tensors bernoulli_gradients(const FunctionContext& context) {
 }  // namespace
 
 Tensor mse_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
-  return reduced(square(difference("mse_loss", x, target)), reduction);
+  const Tensor error = difference("mse_loss", x, target);
+  if (reduction == Reduction::None || error.numel() <= 1) return reduced(square(error), reduction);
+  const Tensor total = sum_of_squares(error);
+  return reduction == Reduction::Sum ? total : total / error.numel();
 }
 
 Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction) {

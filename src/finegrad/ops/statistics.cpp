@@ -1,9 +1,11 @@
 #include "finegrad/ops/statistics.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/fused.h"
+#include "finegrad/trace/tracing.h"
 
 namespace finegrad {
 namespace {
@@ -41,9 +43,19 @@ Tensor standard_deviation(const Tensor& x, const Dims& dims, double correction, 
   return norm_root(variance(x, dims, correction, keepdim));
 }
 
+Tensor sum_of_squares(const Tensor& x, const Dims& dims, bool keepdim) {
+  if (is_tracing() || !x.layout()->contiguous) return sum(square(x), dims, keepdim);
+  if (dims.empty() && !keepdim && x.numel() > kMostComposed) {
+    // Threads share lines, not the elements of one.
+    return sum(sum_of_squares(view(x, {std::gcd(x.numel(), 64), -1}), {1}));
+  }
+  const Tensor fused = fused_lines(LineOp::Squares, x, dims, keepdim);
+  return fused.defined() ? fused : sum(square(x), dims, keepdim);
+}
+
 Tensor vector_norm(const Tensor& x, double order, const Dims& dims, bool keepdim) {
   expect_floating("norm", x);
-  if (order == 2) return norm_root(sum(square(x), dims, keepdim));
+  if (order == 2) return norm_root(sum_of_squares(x, dims, keepdim));
   if (order == 1) return sum(abs(x), dims, keepdim);
   if (std::isinf(order)) return (order > 0 ? amax : amin)(abs(x), dims, keepdim);
   expect(order > 1, "norm", "an order of at least 1", order);

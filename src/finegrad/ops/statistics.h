@@ -13,6 +13,8 @@ Tensor variance(const Tensor& x, const Dims& dims = {}, double correction = 1,
 Tensor standard_deviation(const Tensor& x, const Dims& dims = {}, double correction = 1,
                           bool keepdim = false);
 
+Tensor sum_of_squares(const Tensor& x, const Dims& dims = {}, bool keepdim = false);
+
 // `order` is at least 1, or is minus infinity. The gradient at zero is zero.
 Tensor vector_norm(const Tensor& x, double order = 2, const Dims& dims = {}, bool keepdim = false);
 

@@ -13,6 +13,7 @@ from .harness import CALLS_TO_REPLAY, assert_same, gradients
 LINE_OPS = {
     "sum": lambda x, dim: x.sum(dim),
     "mean": lambda x, dim: x.mean(dim, keepdim=True),
+    "norm": lambda x, dim: x.norm(dim=dim),
     "var": lambda x, dim: x.var(dim),
     "logsumexp": lambda x, dim: x.logsumexp(dim),
     "softmax": lambda x, dim: x.softmax(dim),
@@ -85,6 +86,14 @@ def test_normalisations_with_each_choice_of_parameters(two_threads, shape):
         )
 
     assert_like_pytorch(f, normal(*shape), normal(shape[1]), normal(1, shape[1])[0])
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (320, 210), (257, 257)], ids=str)
+def test_a_sum_of_squares_over_all_elements(two_threads, shape):
+    def f(x, y):
+        return F.mse_loss(x, y), F.mse_loss(x.T, y.T, reduction="sum"), x.norm()
+
+    assert_like_pytorch(f, normal(*shape), normal(1, *shape)[0])
 
 
 def test_a_normalisation_whose_parameters_are_its_operand():

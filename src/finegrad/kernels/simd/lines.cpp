@@ -42,17 +42,24 @@ struct At {
   }
 };
 
-struct Total {
+// Cheap terms are summed in several chains, which hides the latency of an addition.
+template <int kChainCount>
+struct Summing {
   static constexpr double kStart = -0.0;
+  static constexpr int kChains = kChainCount;
   template <class P>
   static HWY_INLINE P merge(P x, P y) {
     return x + y;
   }
 };
 
+using Total = Summing<1>;
+using CheapTotal = Summing<4>;
+
 // It may miss a NaN, which then reaches the results through `x - peak`.
 struct Peak {
   static constexpr double kStart = -std::numeric_limits<double>::infinity();
+  static constexpr int kChains = 4;
   template <class P>
   static HWY_INLINE P merge(P x, P y) {
     return hn::Max(x.raw, y.raw);
@@ -73,6 +80,7 @@ struct Along {
   HWY_INLINE Value fold(const F& f) const {
     Value all = Merge::kStart;
     int64_t i = 0;
+    if constexpr (Merge::kChains != 1) fold_packs<Merge, kFull<T>, Merge::kChains>(f, i, all);
     if constexpr (kFull<T> != kShort<T>) fold_packs<Merge, kFull<T>>(f, i, all);
     if constexpr (kShort<T> != 1) fold_packs<Merge, kShort<T>>(f, i, all);
 #pragma GCC unroll 1
@@ -91,15 +99,22 @@ struct Along {
   };
 
   // In blocks, so that a long sum keeps its accuracy.
-  template <class Merge, int N, class F>
+  template <class Merge, int N, int kChains = 1, class F>
   HWY_INLINE void fold_packs(const F& f, int64_t& i, Value& all) const {
-    constexpr int64_t kBlock = int64_t{128} * N;
-    while (i + N <= count) {
-      Pack<T, N> block = Merge::kStart;
-      for (const int64_t end = std::min(count, i + kBlock); i + N <= end; i += N) {
-        block = Merge::merge(block, f(At<Pack<T, N>>{i}));
+    constexpr int64_t kStep = int64_t{N} * kChains;
+    while (i + kStep <= count) {
+      Pack<T, N> chains[kChains];
+#pragma GCC unroll 4
+      for (auto& chain : chains) chain = Merge::kStart;
+      for (const int64_t end = std::min(count, i + 128 * kStep); i + kStep <= end;) {
+#pragma GCC unroll 4
+        for (int k = 0; k < kChains; ++k, i += N) {
+          chains[k] = Merge::merge(chains[k], f(At<Pack<T, N>>{i}));
+        }
       }
-      all = Merge::merge(all, merge_lanes<Merge>(block));
+#pragma GCC unroll 4
+      for (int k = 1; k < kChains; ++k) chains[0] = Merge::merge(chains[0], chains[k]);
+      all = Merge::merge(all, merge_lanes<Merge>(chains[0]));
     }
   }
 };
@@ -125,15 +140,21 @@ struct Across {
 
 template <class Line, class T>
 HWY_INLINE auto total_of(const Line& line, const T* x) {
-  return line.template fold<Total>(FINEGRAD_AT { return at(x); });
+  return line.template fold<CheapTotal>(FINEGRAD_AT { return at(x); });
 }
 
 template <class Line, class T>
 HWY_INLINE auto squares_about(const Line& line, const T* x, typename Line::Value centre) {
-  return line.template fold<Total>(FINEGRAD_AT {
+  return line.template fold<CheapTotal>(FINEGRAD_AT {
     const auto deviation = at(x) - at(centre);
     return deviation * deviation;
   });
+}
+
+template <LineOp kOp, class Line, class T>
+HWY_INLINE typename Line::Value centre_of(const Line& line, const T* x) {
+  if constexpr (kOp == LineOp::Squares) return 0;
+  return total_of(line, x) / line.count;
 }
 
 template <LineOp kOp, class Line, class T>
@@ -161,8 +182,8 @@ HWY_INLINE void value(const Line& line, T* out, const T* x) {
     (total_of(line, x) + 0).store(out);
   } else if constexpr (kOp == LineOp::Mean) {
     ((total_of(line, x) + 0) / line.count).store(out);
-  } else if constexpr (kOp == LineOp::SquaredDeviations) {
-    squares_about(line, x, total_of(line, x) / line.count).store(out);
+  } else if constexpr (kOp == LineOp::Squares || kOp == LineOp::SquaredDeviations) {
+    squares_about(line, x, centre_of<kOp>(line, x)).store(out);
   } else {
     exponential_value<kOp>(line, out, x);
   }
@@ -174,16 +195,16 @@ HWY_INLINE void derivative(const Line& line, T* out, const T* x, const T* r, con
   if constexpr (kOp == LineOp::Sum || kOp == LineOp::Mean) {
     const Value share = kOp == LineOp::Sum ? Value::load(g) : Value::load(g) / line.count;
     line.each(FINEGRAD_AT { at.put(out, at(share), add); });
-  } else if constexpr (kOp == LineOp::SquaredDeviations) {
-    const Value mean = total_of(line, x) / line.count;
+  } else if constexpr (kOp == LineOp::Squares || kOp == LineOp::SquaredDeviations) {
+    const Value centre = centre_of<kOp>(line, x);
     const Value twice = 2 * Value::load(g);
-    line.each(FINEGRAD_AT { at.put(out, at(twice) * (at(x) - at(mean)), add); });
+    line.each(FINEGRAD_AT { at.put(out, at(twice) * (at(x) - at(centre)), add); });
   } else if constexpr (kOp == LineOp::LogSumExp) {
     const Value grad = Value::load(g);
     const Value result = Value::load(r);
     line.each(FINEGRAD_AT { at.put(out, at(grad) * exp(at(x) - at(result)), add); });
   } else if constexpr (kOp == LineOp::Softmax) {
-    const Value dot = line.template fold<Total>(FINEGRAD_AT { return at(g) * at(r); });
+    const Value dot = line.template fold<CheapTotal>(FINEGRAD_AT { return at(g) * at(r); });
     line.each(FINEGRAD_AT { at.put(out, at(r) * (at(g) - at(dot)), add); });
   } else {
     const Value total = total_of(line, g);
@@ -281,7 +302,8 @@ void norm_derivative(const Norm& norm, const NormGradients& to) {
       return to_unit(at) * unit(at);
     }) / line.count;
     if (to.x == nullptr) continue;
-    const Value drift = norm.centred ? line.template fold<Total>(to_unit) / line.count : Value(0);
+    const Value drift =
+        norm.centred ? line.template fold<CheapTotal>(to_unit) / line.count : Value(0);
     T* out = element<T>(to.x, row * line.count);
     line.each(FINEGRAD_AT {
       at.put(out, (to_unit(at) - at(drift) - unit(at) * at(stretch)) * at(factor), add);
