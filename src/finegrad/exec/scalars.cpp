@@ -40,12 +40,12 @@ template <Action kAction, ScalarOp::Role kHeld, class T>
 
 }  // namespace
 
-#define FINEGRAD_CASE(action, held)                    \
-  case ScalarOp::code_of(Action::action, false, held): \
-    perform<Action::action, held>(op, bases, narrow);  \
-    break;                                             \
-  case ScalarOp::code_of(Action::action, true, held):  \
-    perform<Action::action, held>(op, bases, wide);    \
+#define FINEGRAD_CASE(action, held)                              \
+  case ScalarOp::code_of(Action::action, false, ScalarOp::held): \
+    perform<Action::action, ScalarOp::held>(op, bases, narrow);  \
+    break;                                                       \
+  case ScalarOp::code_of(Action::action, true, ScalarOp::held):  \
+    perform<Action::action, ScalarOp::held>(op, bases, wide);    \
     break;
 #define FINEGRAD_CASES_X(action) FINEGRAD_CASE(action, kOut) FINEGRAD_CASE(action, kX)
 #define FINEGRAD_CASES_XY(action) FINEGRAD_CASES_X(action) FINEGRAD_CASE(action, kY)
