@@ -14,6 +14,8 @@ using plan::TileOp;
 
 // A group has at most 48 tasks of 3 operands, each with a shift and room in scratch.
 constexpr size_t kMostSlots = 512;
+// A tile's ops run on what is in one core's cache, so this many cost as much as one on an array.
+constexpr int64_t kWorkInCache = 4;
 
 // A part of a loop's rows and columns. A stream's slot leaves out what its tables add, except that
 // of rows where a tile has only one.
@@ -184,7 +186,7 @@ class Walker {
 
 [[gnu::noinline]] Outcome run_tiles(const plan::LoopStep& step, const Memory& memory) {
   const plan::Loop& loop = *step.loop;
-  const int threads = loop.split < 0 ? 1 : kernels::threads_for(loop.work);
+  const int threads = loop.split < 0 ? 1 : kernels::threads_for(loop.work / kWorkInCache);
   if (threads == 1) return Walker(step, memory, memory.scratch).walk(-1, 0, 0);
 
   // Threads share out whole tiles, so the result does not depend on how many there are.
