@@ -52,11 +52,11 @@ struct Pattern {
 
 struct Value {
   DType dtype;
-  bool placed = false;  // its location is given, not chosen by `lay_out`
-  bool cell = false;
-  bool kept = false;  // read after the last step
-  bool zero = false;  // the constant 0
-  uint32_t site = 0;  // where it was made
+  bool placed : 1 = false;  // its location is given, not chosen by `lay_out`
+  bool cell : 1 = false;
+  bool kept : 1 = false;  // read after the last step
+  bool zero : 1 = false;  // the constant 0
+  uint32_t site = 0;      // where it was made
   int64_t size = 0;
   Location location = {};
 };
@@ -145,9 +145,8 @@ struct Graph {
 // Tasks of one signature that run together, each as a lane.
 struct Batch {
   std::vector<Id> lanes;
-  bool ordered = false;         // lanes may write the same elements, and must do so in turn
-  bool overwrites = false;      // stores its sum, in place of a fill with zeros that was dropped
-  bool in_sweep_order = false;  // sums single numbers one by one, as a reverse sweep does
+  bool ordered = false;     // lanes may write the same elements, and must do so in turn
+  bool overwrites = false;  // stores its sum, in place of a fill with zeros that was dropped
 };
 
 using Schedule = std::vector<Batch>;

@@ -74,19 +74,7 @@ Spread Lowering::spread(const Batch& batch, Id slot, Place Operand::* part) {
 
 bool Lowering::lanes_write_apart(const Batch& batch) const {
   if (write(batch) != Write::Sum) return !batch.ordered;
-  if (batch.lanes.size() == 1) return true;
-  const Operand& first = graph.outputs_of(task(batch))[0];
-  const Pattern& pattern = graph.pattern(first.data);
-  std::vector<std::pair<Id, int64_t>> starts;
-  for (const Id lane : batch.lanes) {
-    const Place& place = graph.outputs_of(graph.tasks[lane])[0].data;
-    starts.emplace_back(place.value, place.offset);
-  }
-  std::ranges::sort(starts);
-  const auto collide = [&](const auto& a, const auto& b) {
-    return a.first == b.first && (first.shifted() || b.second - a.second < pattern.extent);
-  };
-  return std::ranges::adjacent_find(starts, collide) == starts.end();
+  return !sums_may_meet(graph, batch);
 }
 
 const std::vector<Id>& Lowering::uses(Id formula) {
@@ -112,7 +100,6 @@ Lowering::Operands Lowering::operands(const Batch& batch) {
            static_cast<int64_t>(first.write),
            batch.overwrites,
            batch.ordered,
-           batch.in_sweep_order,
            std::ssize(batch.lanes),
            lanes_write_apart(batch)};
   spreads_.clear();

@@ -174,14 +174,12 @@ Loop make_loop(Lowering& lowering, const Batch& batch, std::span<const Spread> s
   const int64_t work = elements * std::ssize(spreads) +
                        elements * std::ssize(lowering.graph.formulas[task.detail].terms);
   if (work >= kSmallestSplit) mark_apart(lowering, batch, spreads[0], dimensions);
-  if (!batch.in_sweep_order) {
-    while (std::optional<Dimension> inner = split_inner(lowering, dimensions[0]))
-      dimensions.insert(dimensions.begin() + 1, std::move(*inner));
-  }
+  while (std::optional<Dimension> inner = split_inner(lowering, dimensions[0]))
+    dimensions.insert(dimensions.begin() + 1, std::move(*inner));
 
   // Writes that may meet must happen in the recorded order: lane by lane, then row-major.
   const bool in_order =
-      task.write != Write::Sum &&
+      lowering.write(batch) != Write::Sum &&
       (batch.ordered || (task.outputs != 0 && lowering.graph.outputs_of(task)[0].shifted()));
   dimensions = merged(std::move(dimensions));
   if (!in_order && dimensions.size() > 1) {

@@ -26,7 +26,8 @@ class Lowering {
 
   const Task& task(const Batch& batch) const { return graph.tasks[batch.lanes[0]]; }
   Write write(const Batch& batch) const {
-    return batch.overwrites ? Write::Store : task(batch).write;
+    if (batch.overwrites) return Write::Store;
+    return task(batch).write == Write::Sum && batch.ordered ? Write::Add : task(batch).write;
   }
   Spread spread(const Batch& batch, Id slot, Place Operand::* part = &Operand::data);
   // By a stride if the positions are evenly spaced from 0, and otherwise by a table.

@@ -58,8 +58,7 @@ void peel(const Graph& graph, Schedule& steps) {
       if (lanes.empty()) continue;
       peeled.push_back({{lanes.begin(), lanes.end()},
                         batch.ordered,
-                        batch.overwrites && (part.begin == 0 || !one_target),
-                        batch.in_sweep_order});
+                        batch.overwrites && (part.begin == 0 || !one_target)});
     }
   }
   steps = std::move(peeled);

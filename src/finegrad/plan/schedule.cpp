@@ -128,20 +128,20 @@ class Scheduler {
       Batch& batch = steps.emplace_back(take(group));
       std::ranges::sort(batch.lanes);
       for (const Id task : batch.lanes) finish(task);
-      batch.in_sweep_order = reverse && sums_numbers(batch);
-      if (reverse && !batch.ordered && !batch.in_sweep_order) std::ranges::reverse(batch.lanes);
+      if (reverse && sums_numbers(batch)) batch.ordered = true;
+      if (reverse && !batch.ordered) std::ranges::reverse(batch.lanes);
     }
   }
 
   // Single numbers cost little to add in the sweep's own order, and then round as PyTorch's do.
-  // Those that all go to one total are added as vectors.
+  // That is moot if no two meet, and those that all go to one total are added as vectors.
   bool sums_numbers(const Batch& batch) const {
     const Task& task = graph_.tasks[batch.lanes[0]];
     if (task.kind != Kind::Map || task.write != Write::Sum) return false;
     const Operand& out = graph_.all(task)[0];
-    return graph_.pattern(out.data).numel() == 1 && std::ranges::any_of(batch.lanes, [&](Id lane) {
-             return graph_.all(graph_.tasks[lane])[0] != out;
-           });
+    const auto goes_elsewhere = [&](Id lane) { return graph_.all(graph_.tasks[lane])[0] != out; };
+    return graph_.pattern(out.data).numel() == 1 &&
+           std::ranges::any_of(batch.lanes, goes_elsewhere) && sums_may_meet(graph_, batch);
   }
 
   void make_ready(Id task) {
@@ -199,6 +199,22 @@ class Scheduler {
 };
 
 }  // namespace
+
+bool sums_may_meet(const Graph& graph, const Batch& batch) {
+  if (batch.lanes.size() == 1) return false;
+  const Operand& first = graph.outputs_of(graph.tasks[batch.lanes[0]])[0];
+  const Pattern& pattern = graph.pattern(first.data);
+  std::vector<std::pair<Id, int64_t>> starts;
+  for (const Id lane : batch.lanes) {
+    const Place& place = graph.outputs_of(graph.tasks[lane])[0].data;
+    starts.emplace_back(place.value, place.offset);
+  }
+  std::ranges::sort(starts);
+  const auto collide = [&](const auto& a, const auto& b) {
+    return a.first == b.first && (first.shifted() || b.second - a.second < pattern.extent);
+  };
+  return std::ranges::adjacent_find(starts, collide) != starts.end();
+}
 
 Schedule schedule(const Graph& graph, bool batch, bool reverse) {
   if (batch) return Scheduler(graph, find_dependences(graph)).run(reverse);

@@ -31,6 +31,8 @@ void fuse(Graph& graph, bool merge);
 // Batches like tasks, if `batch`. With `reverse`, lanes that are free to are put last first, which
 // lines a reverse sweep's lanes up with those of its forward plan.
 Schedule schedule(const Graph& graph, bool batch, bool reverse);
+// Whether two lanes may add to the same element.
+bool sums_may_meet(const Graph& graph, const Batch& batch);
 
 // Lets the first sum into a large cell replace the zeros that it would have been added to.
 void drop_fills(const Graph& graph, Schedule& steps);
