@@ -82,7 +82,7 @@ Tensor Region::snapshot_of(size_t position, const Tensor& input) const {
       std::memcmp(last.copy.view().data(), input.view().data(),
                   input.numel() * size_of(input.dtype())) == 0;
   if (serves) return last.copy;
-  const Tensor copy = clone(detach(input));
+  Tensor copy = clone(detach(input));
   last = {input.layout()->shift.amount ? Tensor() : copy, source};
   return copy;
 }
@@ -111,6 +111,7 @@ Tensors Region::with_histories(PathSet::Result run, std::span<const Tensor> inpu
 }
 
 std::optional<Region::Result> Region::run(std::span<const Tensor> inputs) const {
+  FINEGRAD_NOTE_CALLER();
   std::optional<PathSet::Result> run = paths_.run(inputs);
   if (!run) return std::nullopt;
   const Ending& ending = endings_[paths_.outcome(run->outcome).label];
