@@ -110,7 +110,7 @@ TEST(Map, KeepsItsGradientWhenAnInputIsOverwritten) {
 }
 
 TEST(Map, RunsInTurnIfTheFunctionCapturesATensor) {
-  const Tensor w = sample_leaf({}, 1);
+  Tensor w = sample_leaf({}, 1);
   const auto caller = std::this_thread::get_id();
   const auto scaled = [&](const Tensor& x) {
     EXPECT_EQ(std::this_thread::get_id(), caller);
