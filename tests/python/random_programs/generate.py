@@ -32,6 +32,8 @@ straight = program
 def branching(turns, *arguments):
     if turns[0]:
         arguments = scaled(arguments, 0.5, 1)
+    elif COPIES:
+        arguments = scaled(arguments, 1, 1)
     outputs = straight(*arguments)
     return [x + x for x in outputs] if turns[1] else [x * 1 for x in outputs]
 
@@ -93,4 +95,5 @@ def generate(seed):
 
 
 def generate_region(seed):
-    return generate(seed) + "\n" + AS_REGION
+    # A region that writes to an input has no paths, so half of them work on copies.
+    return f"{generate(seed)}\nCOPIES = {seed % 2 == 0}\n{AS_REGION}"
