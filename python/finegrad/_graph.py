@@ -114,7 +114,7 @@ def apply(node: Any, *seeds: Any) -> Any:
         return None, *_sweep_at_once(node, seeds)
     if token is None:
         token = _torch.empty((), (), torch.float32).zero_()
-        token.backward_pass = _Pass(node, seeds)
+        vars(token)["backward_pass"] = _Pass(node, seeds)
     gradients = token.backward_pass.run(node, seeds)
     return (None, token, *gradients) if level > 0 else (None, *gradients)
 

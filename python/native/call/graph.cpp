@@ -21,7 +21,7 @@ Remembered remember(const Result& result, nb::handle output) {
   const auto watch = [&](nb::handle real) {
     remembered.watchers.emplace_back(nb::weakref(real));
     if (!real.is(output) || !real.attr(FINEGRAD_NAME("_backward_hooks")).is_none())
-      remembered.watchers.push_back(known.follow_hooks(real));
+      remembered.watchers.emplace_back(nb::weakref(known.follow_hooks(real)));
   };
   watch(result.real);
   if (result.owner) watch(result.owner);
@@ -35,7 +35,8 @@ void note_hooks(GraphPart& part, size_t level, nb::handle output, const nb::obje
   // During its delivery a level has no end yet, and `remember` is still to come.
   if (level + 1 >= part.first_result.size()) return;
   for (size_t i = part.first_result[level]; i < part.first_result[level + 1]; ++i) {
-    if (part.results[i].watchers[0]().is(output)) part.results[i].watchers.push_back(hooks);
+    if (part.results[i].watchers[0]().is(output))
+      part.results[i].watchers.emplace_back(nb::weakref(hooks));
   }
 }
 

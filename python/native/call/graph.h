@@ -42,7 +42,7 @@ struct Remembered {
   Tensor value;
   bool is_exact;
   int64_t version;
-  std::vector<nb::object> watchers;  // weak references to it and perhaps its base, and their hooks
+  std::vector<nb::object> watchers;  // weak references: to it, to its base, to their hooks
 };
 
 // What a backward pass that creates a graph passes on to that graph.

@@ -211,8 +211,8 @@ nb::object sweep_all(GraphPart& part, nb::handle first_node, const nb::tuple& gi
 
 // `asked` has the identities of the tensors that the pass was given as inputs; None stands for any.
 bool is_watched_by(nb::handle watcher, nb::handle asked) {
-  if (PyDict_Check(watcher.ptr())) return PyDict_GET_SIZE(watcher.ptr()) > 0;
   const nb::object real = watcher();
+  if (PyDict_Check(real.ptr())) return PyDict_GET_SIZE(real.ptr()) > 0;
   if (real.is_none()) return asked.is_none();
   return asked.is_none() || is_true(real.attr(FINEGRAD_NAME("retains_grad"))) ||
          PySet_Contains(asked.ptr(), own(PyLong_FromVoidPtr(real.ptr())).ptr()) == 1;

@@ -5,10 +5,10 @@
 #include <unordered_map>
 
 #include "finegrad/autograd/view_set.h"
-#include "finegrad/ops/views.h"
 #include "native/call/encoded.h"
 #include "native/call/members.h"
 #include "native/call/state.h"
+#include "native/call/torch_views.h"
 
 namespace finegrad::python {
 namespace {
@@ -72,59 +72,6 @@ void choose_whole(Group& group, bool body_continues) {
       (is_alone ? covers || suffices : covers && is_source_of_all(oldest, group)))
     group.exact = &oldest;
   group.whole = group.exact != nullptr ? value : flat;
-}
-
-// Only memory of PyTorch's own can grow, so a result moves there if that is cheap and nothing else
-// can tell. One that requires a gradient cannot be resized anyway.
-nb::object export_resizable(const Tensor& x) {
-  constexpr int64_t kLargestMoved = 1 << 16;
-  const bool moves = x.storage().refs == 1 && !x.storage().lent &&
-                     x.layout()->covers(x.storage().size) && x.numel() <= kLargestMoved;
-  const nb::object real = export_tensor(x);
-  return moves ? call_method(real, FINEGRAD_NAME("clone")) : real;
-}
-
-nb::tuple geometry_of(const Layout& layout, int64_t offset) {
-  return nb::make_tuple(tuple_of(layout->sizes), tuple_of(layout->strides), offset);
-}
-
-// `base` holds `base_value`, which has the storage of `value`.
-nb::object view_of(nb::handle base, const Tensor& base_value, const Tensor& value) {
-  const auto start = nb::cast<int64_t>(call_method(base, FINEGRAD_NAME("storage_offset")));
-  const int64_t delta = value.numel() == 0 ? 0 : value.offset() - base_value.offset();
-  return base.attr(FINEGRAD_NAME("as_strided"))(*geometry_of(value.layout(), start + delta));
-}
-
-// The gradient of a view of a tensor whose elements overlap goes to the elements that it names.
-nb::object steered(nb::object view, int64_t size, const nb::tuple& place,
-                   const nb::tuple& base_place) {
-  pytorch.module.attr("steer_gradient")(view, size, place, base_place);
-  return view;
-}
-
-// `base` holds the original of the mirror that `value` is a view of.
-nb::object view_of_original(nb::handle base, const Mirror& mirror, const Tensor& value) {
-  const nb::tuple all = geometry_of(mirror.layout, 0);
-  const nb::tuple place = geometry_of(value.layout(), value.offset());
-  const std::optional<Tensor> view = mirror.in_original(value);
-  if (view) return steered(view_of(base, mirror.original, *view), mirror.copy->size, place, all);
-  // Where no view has these elements, PyTorch has made a copy too.
-  const nb::object copy = pytorch.module.attr("empty")(all[0], all[1], base.attr("dtype"));
-  return copy.attr("copy_")(base).attr("as_strided")(*place);
-}
-
-// Null unless PyTorch takes `value` for a view of `source`, and its place there is known.
-nb::object view_of_source(const Member& source, const Tensor& value) {
-  const nb::handle base = as_native(source.object.ptr())->real;
-  if (!source.value.layout()->may_overlap())
-    return is_stale(value) ? nb::object() : view_of(base, source.value, value);
-  if (!has_shadows(source.value) || is_stale(value)) return {};
-  const Shadow& outer = source.value.lineage().shadows().back();
-  const Shadow* inner = value.lineage().shadow_in(outer.anchor);
-  if (inner == nullptr) return {};
-  return steered(view_of(base, source.value, value), outer.anchor->dense_layout()->numel,
-                 geometry_of(inner->layout, inner->offset),
-                 geometry_of(outer.layout, outer.offset));
 }
 
 // The imported tensor as the root sees it: with its history, or without in one of three ways.
@@ -381,7 +328,8 @@ class Handover {
     sources.for_each_passed(value.root().node.get(), value.lineage(),
                             [&](size_t i, const Lineage& child) {
                               if (!real && child && &group.members[i] < &member)
-                                real = view_of_source(group.members[i], value);
+                                real = view_of_source(unwrapped(group.members[i].object.ptr()),
+                                                      group.members[i].value, value);
                             });
     return real ? real : view_of(group.real, group.whole, value);
   }

@@ -1,6 +1,7 @@
 """A result that went into another gets the gradient that comes through it."""
 
 import functools
+import weakref
 
 import pytest
 import torch
@@ -225,3 +226,12 @@ def test_a_written_argument_that_overlaps_another_cannot_be_watched():
     loss = finegrad.jit(f)(a, b)
     with pytest.raises(RuntimeError, match="overlaps another"):
         torch.autograd.grad(loss, a)
+
+
+def test_the_nodes_of_all_levels_are_freed_after_a_watched_pass():
+    x = leaf()
+    hidden, loss = finegrad.jit(features_and_loss)(x)
+    torch.autograd.grad(loss, [hidden, x], retain_graph=True)
+    references = [weakref.ref(item) for item in (x, hidden.grad_fn, loss.grad_fn)]
+    del x, hidden, loss
+    assert [reference() for reference in references] == [None] * 3
