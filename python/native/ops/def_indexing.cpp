@@ -1,6 +1,7 @@
 // The rows that read or write chosen elements.
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/indexed.h"
+#include "finegrad/ops/memory_order.h"
 #include "native/ops/subscript.h"
 #include "native/ops/table.h"
 
@@ -8,19 +9,19 @@ namespace finegrad::python {
 namespace {
 
 // Binds an op that writes in place as `name_`, and as `name` on a copy.
-template <auto kWrite, class... P>
+template <auto kWrite, auto kCopy, class... P>
 void def_both(const std::string& name, std::string_view signature, void (* /*types*/)(In, P...)) {
   def("." + name + "_", signature, kWrite);
   def(name, signature, [](In x, P... rest) {
-    Tensor copy = clone(x);
+    Tensor copy = kCopy(x);
     kWrite(copy, rest...);
     return copy;
   });
 }
 
-template <auto kWrite>
+template <auto kWrite, auto kCopy = contiguous_copy>
 void def_write(const std::string& name, std::string_view signature) {
-  def_both<kWrite>(name, signature, kWrite);
+  def_both<kWrite, kCopy>(name, signature, kWrite);
 }
 
 template <bool kAdds>
@@ -44,8 +45,10 @@ void fill(In x, Operand value) {
   assign(x, *value.tensor);
 }
 
+Tensor nonzero_table(In x) { return column_major(nonzero(x)); }
+
 std::vector<Tensor> nonzero_columns(In x) {
-  return unbind(nonzero(x.rank() == 0 ? unsqueeze(x, 0) : x), 1);
+  return unbind(nonzero_table(x.rank() == 0 ? unsqueeze(x, 0) : x), 1);
 }
 
 }  // namespace
@@ -60,9 +63,9 @@ void def_indexing() {
   def("take", "input, index", take_flat);
   def("take_along_dim", "input, indices, dim=None", take_along_dim);
   def("masked_select", "input, mask", masked_select);
-  def("nonzero argwhere", "input", nonzero);
+  def("nonzero argwhere", "input", nonzero_table);
   def("nonzero", "input, *, as_tuple", [](In x, bool as_tuple) {
-    return nb::steal(as_tuple ? to_python(nonzero_columns(x)) : to_python(nonzero(x)));
+    return nb::steal(as_tuple ? to_python(nonzero_columns(x)) : to_python(nonzero_table(x)));
   });
   def("torch.where", "condition", nonzero_columns);
 
@@ -71,8 +74,8 @@ void def_indexing() {
   def_write<scatter_tensor<true>>("scatter_add", "input, dim, index, src");
   def_write<index_add>("index_add", "input, dim, index, source, *, alpha=1");
   def_write<index_copy>("index_copy", "input, dim, index, source");
-  def_write<index_fill>("index_fill", "input, dim, index, value");
-  def_write<put>("index_put", "input, indices, values, accumulate=False");
+  def_write<index_fill, clone>("index_fill", "input, dim, index, value");
+  def_write<put, clone>("index_put", "input, indices, values, accumulate=False");
   def(".fill_", "self, value", fill);
   def(".fill_diagonal_", "self, fill_value, ~wrap=False", [](In x, Scalar value) {
     expect_rank("fill_diagonal_", x, 2);

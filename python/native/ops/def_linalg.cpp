@@ -1,6 +1,7 @@
 // The rows of products and of linear algebra.
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/linalg.h"
+#include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/products.h"
 #include "finegrad/ops/rearrange.h"
 #include "native/ops/table.h"
@@ -30,9 +31,10 @@ Tensor solve_triangular(In a, In b, bool upper) {
   return solve(upper ? triu(a) : tril(a), b);
 }
 
+Tensor inverse_by_columns(In a) { return column_major(inverse(a)); }
+
 Tensor cholesky_factor(In a, bool upper) {
-  if (!upper) return cholesky(a);
-  return transpose(cholesky(transpose(a, -2, -1)), -2, -1);
+  return column_major(upper ? transpose(cholesky(transpose(a, -2, -1)), -2, -1) : cholesky(a));
 }
 
 }  // namespace
@@ -64,8 +66,8 @@ void def_linalg() {
   def("linalg.solve", "A, B, *, ~left=True", solve);
   def("linalg.solve_triangular", "input, B, *, upper, ~left=True, ~unitriangular=False",
       solve_triangular);
-  def("inverse", "input", inverse);
-  def("linalg.inv", "A", inverse);
+  def("inverse", "input", inverse_by_columns);
+  def("linalg.inv", "A", inverse_by_columns);
   def("det", "input", det);
   def("linalg.det", "A", det);
   def("logdet", "input", logdet);

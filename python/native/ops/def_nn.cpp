@@ -115,7 +115,7 @@ void def_activations() {
   def("F.silu", "input, inplace=False", activate<Op::Silu>);
   def("F.mish", "input, inplace=False", mish);
   def("F.gelu", "input, *, approximate='none'", gelu_by);
-  def("F.logsigmoid", "input", activate<Op::LogSigmoid>);
+  def("F.logsigmoid", "input", [](In x) { return contiguous(activate<Op::LogSigmoid>(x)); });
   def("F.softplus", "input, beta=1.0, threshold=20.0",
       [](In x, double beta, double limit) { return softplus(x, beta, limit); });
   def("F.softsign", "input", softsign);

@@ -1,5 +1,6 @@
 // The rows that view, join, split or rearrange tensors.
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/rearrange.h"
 #include "finegrad/ops/windows.h"
 #include "native/ops/table.h"
@@ -23,7 +24,9 @@ Tensor tile(In x, const Dims& counts) {
   return repeat(x, all);
 }
 
-Tensor flip_dims(In x, const Dims& dims) { return dims.empty() ? clone(x) : flip(x, dims); }
+Tensor flip_dims(In x, const Dims& dims) {
+  return dims.empty() ? clone(x) : in_order_of(x, flip(x, dims));
+}
 
 Tensor with_rank(In x, int rank) { return x.rank() < rank ? with_rank(unsqueeze(x, 0), rank) : x; }
 
@@ -118,8 +121,9 @@ void def_copies() {
     return cat_with_rank(parts, 1, !parts.empty() && parts[0].rank() > 1 ? 1 : 0);
   });
   def_variadic("flip", "dims", flip_dims);
-  def("fliplr", "input", [](In x) { return x.rank() > 1 ? flip(x, {1}) : Tensor(); });
-  def("flipud .__reversed__", "input", [](In x) { return x.rank() > 0 ? flip(x, {0}) : Tensor(); });
+  def("fliplr", "input", [](In x) { return x.rank() > 1 ? flip_dims(x, {1}) : Tensor(); });
+  def("flipud .__reversed__", "input",
+      [](In x) { return x.rank() > 0 ? flip_dims(x, {0}) : Tensor(); });
   def(".repeat", "self, *repeats", repeat);
   def_variadic("tile", "dims", tile);
   def("repeat_interleave", "input, repeats, dim=None", repeat_interleave);

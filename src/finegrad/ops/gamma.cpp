@@ -4,6 +4,7 @@
 
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/memory_order.h"
 
 namespace finegrad {
 namespace {
@@ -84,7 +85,7 @@ Tensor gamma_derivative(const Tensor& x, int order) {
 
 Tensor lgamma(const Tensor& x) {
   expect_small("lgamma", x.numel());
-  return gamma_derivative(as_floating(x), 0);
+  return in_order_of(x, gamma_derivative(as_floating(x), 0));
 }
 
 }  // namespace finegrad

@@ -5,6 +5,7 @@
 
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/fused.h"
+#include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/rearrange.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/statistics.h"
@@ -30,7 +31,7 @@ Tensor normalized(std::string_view op, const Tensor& x, const Dims& shape, bool 
   if (result.defined()) return result;
   Dims dims;
   for (int dim = lead; dim < x.rank(); ++dim) dims.push_back(dim);
-  result = centred ? contiguous(x - mean(x, dims, true)) : x;
+  result = contiguous(centred ? x - mean(x, dims, true) : x);
   result = result * rsqrt(mean(square(result), dims, true) + eps);
   if (scale.defined()) result = result * scale;
   return bias.defined() ? result + bias : result;
@@ -40,6 +41,7 @@ void expect_channels(std::string_view op, const Tensor& x) {
   expect_floating(op, x);
   expect(x.rank() >= 2 && x.numel() > 0, op, "a batch of channels", "shape ", x.shape());
   expect_small(op, x.numel());
+  expect_row_major(op, x);
 }
 
 // `x` combined with a value for each channel, if there are any.
@@ -113,6 +115,7 @@ Tensor rms_norm(const Tensor& x, const Dims& shape, const Tensor& scale,
                 std::optional<double> eps) {
   const double rounding = x.dtype() == DType::Float32 ? std::numeric_limits<float>::epsilon()
                                                       : std::numeric_limits<double>::epsilon();
+  if (x.rank() >= 4) expect_row_major("rms_norm", x);
   return normalized("rms_norm", x, shape, false, scale, {}, eps.value_or(rounding));
 }
 
@@ -151,7 +154,15 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
   const Tensor scores = matmul(query, transpose(key, -1, -2)) * factor;
   // PyTorch gives no weight to a row whose scores are all minus infinity.
   const Tensor is_blank = all(scores == -std::numeric_limits<double>::infinity(), {-1}, true);
-  return matmul(where(is_blank, 0, softmax(where(is_blank, 0, scores), -1)), value);
+  Tensor result = matmul(where(is_blank, 0, softmax(where(is_blank, 0, scores), -1)), value);
+  if (is_row_major(query)) return result;
+  // For heads of one shape, PyTorch has a kernel whose result follows the query.
+  const auto has_heads = [&](const Tensor& x) {
+    return x.rank() == 4 && x.size(0) == query.size(0) && x.size(1) == query.size(1) &&
+           x.size(3) == query.size(3) && x.strides()[3] == 1;
+  };
+  const bool follows = has_heads(query) && has_heads(key) && has_heads(value);
+  return follows ? in_order_of(query, result) : result;
 }
 
 Tensor normalize(const Tensor& x, double order, const Dims& dims, double eps) {

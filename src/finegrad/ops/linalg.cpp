@@ -6,6 +6,7 @@
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/factor.h"
+#include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/rearrange.h"
 
 namespace finegrad {
@@ -112,7 +113,8 @@ Tensor solve(const Tensor& a, const Tensor& b) {
     return shape == matrices.shape() ? matrices : expand(matrices, shape);
   };
   const Tensor x = solve_matrices(Factoring::Solve, stacked(a), stacked(columns));
-  return vectors ? squeeze(x, -1) : x;
+  const Tensor solution = vectors ? squeeze(x, -1) : x;
+  return solution.rank() > 1 ? column_major(solution) : solution;
 }
 
 Tensor inverse(const Tensor& a) {

@@ -86,7 +86,7 @@ Tensor class_loss(std::string_view op, const Tensor& log_probabilities, const Te
   const Tensor classes = where(counts, target, 0);
   Tensor gains = scores_of(scores, classes);
   if (smoothing > 0) gains = (1 - smoothing) * gains + smoothing * mean(scores, {dim});
-  const Tensor losses = where(counts, -gains, 0);
+  const Tensor losses = contiguous(where(counts, -gains, 0));
   if (options.reduction != Reduction::Mean) return reduced(losses, options.reduction);
   if (!options.weight.defined()) return sum(losses) / sum(counts);
   return sum(losses) / sum(where(counts, options.weight[classes], 0));

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/memory_order.h"
 
 namespace finegrad {
 namespace {
@@ -84,11 +85,12 @@ std::pair<Tensor, Tensor> with_values(const Tensor& x, int64_t dim, const Tensor
 }  // namespace
 
 Tensor argsort(const Tensor& x, int64_t dim, bool descending) {
-  return positions_in<Picker::kSorted>(x, extent("sort", x, dim), dim, descending);
+  return in_order_of(x, positions_in<Picker::kSorted>(x, extent("sort", x, dim), dim, descending));
 }
 
 std::pair<Tensor, Tensor> sort(const Tensor& x, int64_t dim, bool descending) {
-  return with_values(x, dim, argsort(x, dim, descending));
+  const Tensor positions = argsort(x, dim, descending);
+  return {in_order_of(x, gather(x, dim, positions)), positions};
 }
 
 std::pair<Tensor, Tensor> topk(const Tensor& x, int64_t k, int64_t dim, bool largest) {

@@ -1,6 +1,7 @@
 #include "finegrad/ops/windows.h"
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/rearrange.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/statistics.h"
@@ -14,6 +15,7 @@ void expect_image(std::string_view op, const Tensor& x, int depth) {
   expect((x.rank() == depth + 1 || x.rank() == depth + 2) && x.numel() > 0, op,
          "channels with elements, or a batch of them", "shape ", x.shape());
   expect_small(op, x.numel());
+  expect_row_major(op, x);
 }
 
 Dims per_dimension(std::string_view op, const Dims& given, int depth, int64_t least) {
@@ -87,6 +89,7 @@ Tensor convolution(int depth, const Tensor& x, const Tensor& weight, const Tenso
                    const Sliding& sliding) {
   constexpr std::string_view kOp = "convolution";
   expect_image(kOp, x, depth);
+  expect_row_major(kOp, weight);
   expect_same_dtype(kOp, x, bias);
   const int channels = x.rank() - depth - 1;
   expect(weight.rank() == depth + 2 && weight.numel() > 0 && weight.size(1) == x.size(channels) &&

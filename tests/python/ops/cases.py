@@ -263,9 +263,9 @@ NETWORKS = {
     "F.batch_norm": ["deck, weights, weights, u, v", "x, -weights, weights, eps=0.1"],
     "F.scaled_dot_product_attention": ["x, a, z", "cube, deck.mT, deck.mT, scale=0.3"],
     "F.conv1d": [
-        "deck, cube.mT[..., :2], cube[:, 0, 0]",
+        "deck, deck[..., :2], cube[:, 0, 0]",
         "x, cube, None, 2, 3",
-        "wide, cube.mT[:, :2], dilation=3",
+        "wide, cube[:, :2], dilation=3",
     ],
     "F.conv2d": [
         "deck, cube[None]",
