@@ -30,6 +30,7 @@ Tensor dropout(In x, double p, bool training) {
   if (!(p > 0 && p < 1) || !is_floating(x.dtype()) || !x.layout()->contiguous || x.numel() == 0)
     return {};
   static const nb::handle draw = nb::getattr(nb::module_::import_("torch"), "bernoulli").release();
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): a fallback may end `x`
   const Tensor input = x;
   const nb::object model = nb::steal(wrap(zeros(x.shape(), x.dtype())));
   const nb::float_ kept(1 - p);
