@@ -56,16 +56,19 @@ def _within(sweep: Sweep, outer: int) -> Sweep:
 
 def _sweep_at_once(node: Any, seeds: Gradients) -> Any:
     sweep = node.graph.sweep
-    return sweep(node, seeds, False) or _by_rows(
-        lambda _row, values, again: sweep(node, values, again), seeds, _batched_among(seeds)
-    )
+    if found := sweep(node, seeds, False, False):
+        return found
+    model = _batched_among(seeds)
+    is_row = model is not None
+    return _by_rows(lambda _row, values, again: sweep(node, values, again, is_row), seeds, model)
 
 
-def _first_if_reached(node: Any) -> Any:
+def _first_of(node: Any) -> tuple[Any, bool]:
+    """The node of the lowest level, and whether the running pass reaches it."""
     first = node
     while first.level > 0:
         first = first.next_functions[0][0]
-    return first if first is node or _torch.will_run(first) else None
+    return first, first is node or _torch.will_run(first)
 
 
 class _Pass:
@@ -88,7 +91,7 @@ class _Pass:
     def _run_stage(self, node: Any, seeds: Gradients) -> Any:
         def sweep(row: int, values: Gradients, again: bool) -> Any:
             if row not in self.rows:
-                self.rows[row] = node.graph.staged_pass(_first_if_reached(node), self.watched)
+                self.rows[row] = node.graph.staged_pass(*_first_of(node), self.watched)
             return self.rows[row].run(node.level, values, again)
 
         if self.model is None and _batched_among(seeds) is not None:

@@ -393,6 +393,7 @@ def look_alike(values: Tensor, requires_grad: bool, has_history: bool) -> Any:
 # The backward pass that is running.
 
 outside_transforms = _torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+current_pass = _C._current_graph_task_id
 will_run = _C._will_engine_execute_node
 _RUN_BACKWARD = _torch.autograd.graph._engine_run_backward.__code__
 

@@ -98,13 +98,15 @@ std::vector<Result> Inheritance::live_results() const {
 }
 
 void attach(std::span<const Tensor> outputs, std::span<const Result> earlier,
-            const std::shared_ptr<Watches>& watches, Origin origin, const Delivery& deliver) {
+            const std::shared_ptr<Watches>& watches, Origin origin, nb::handle parent,
+            const Delivery& deliver) {
   std::vector<Tensor> earlier_values;
   for (const Result& result : earlier) earlier_values.push_back(result.value);
   for (Component& component : components(outputs, 0, earlier_values)) {
     const nb::object graph = nb::cast(GraphPart());
     auto& part = nb::cast<GraphPart&>(graph);
     part.watches = watches;
+    part.parent = nb::borrow(parent);
     part.exclusive = origin == Origin::Exclusive;
     if (part.exclusive) part.history = std::move(component.history);
     part.leaves = std::move(component.leaves);

@@ -49,6 +49,7 @@ struct Remembered {
 struct Inheritance {
   std::shared_ptr<Watches> watches;
   std::vector<Remembered> results;
+  nb::object parent;  // its first node, weakly, if its tape runs the user's code
 
   // Those whose torch tensors still live, with the history that they had.
   std::vector<Result> live_results() const;
@@ -61,7 +62,8 @@ using Delivery = std::function<std::vector<Result>(size_t output, nb::object rea
 // torch tensors behind its leaves, and to those of `earlier` that they were computed from. Each
 // output requires a gradient. PyTorch's gradient mode must be on.
 void attach(std::span<const Tensor> outputs, std::span<const Result> earlier,
-            const std::shared_ptr<Watches>& watches, Origin origin, const Delivery& deliver);
+            const std::shared_ptr<Watches>& watches, Origin origin, nb::handle parent,
+            const Delivery& deliver);
 
 void bind_graph(nb::module_& module);
 

@@ -120,13 +120,23 @@ void unfold(GraphPart& part, const Watches& changed) {
   for (Remembered& result : part.results) move(result.value);
 }
 
+// For `Inheritance::parent`.
+nb::object as_parent(const GraphPart& part, nb::handle first_node) {
+  if (!modes.grad_enabled) return {};
+  Tensors live = part.outputs;
+  std::erase_if(live, [](const Tensor& output) { return !output.defined(); });
+  const bool runs_users_code =
+      any_node(live, [](const Node& node) { return node.extras != nullptr; });
+  return runs_users_code ? nb::object(nb::weakref(first_node)) : nb::object();
+}
+
 // Readies the running call for a sweep of `part`.
-GradOptions begin(GraphPart& part, bool keep) {
+GradOptions begin(GraphPart& part, const nb::object& parent, bool keep) {
   State& state = *nearest_call();
   state.origin = Origin::Shared;
   if (modes.grad_enabled) {
     part.exclusive = false;
-    state.inherited = {part.watches, part.results};
+    state.inherited = {part.watches, part.results, parent};
   }
   return {keep || !part.exclusive, modes.grad_enabled};
 }
@@ -136,7 +146,7 @@ GradOptions begin(GraphPart& part, bool keep) {
 std::vector<size_t> leaves_asked(const GraphPart& part, nb::handle first_node) {
   const bool all = pytorch.runs_every_node().is(Py_True);
   std::vector<size_t> asked;
-  for (size_t i = 0; i < part.leaves.size() && !first_node.is_none(); ++i) {
+  for (size_t i = 0; i < part.leaves.size(); ++i) {
     const bool is_cheap_to_ask = modes.grad_enabled || source_of(part.leaves[i].get())->snapshot;
     if (all || part.leaves.size() == 1 || !is_cheap_to_ask ||
         pytorch.module.attr(FINEGRAD_NAME("will_use"))(first_node, i).is(Py_True)) {
@@ -180,35 +190,6 @@ void release(GraphPart& part, std::span<const size_t> spent) {
 
 bool keeps_graph(bool again) { return again || pytorch.keeps_graph().is(Py_True); }
 
-// A gradient for each tensor among the first node's inputs. None if finegrad cannot hold a seed.
-nb::object sweep_all(GraphPart& part, nb::handle first_node, const nb::tuple& given, bool again) {
-  Call call;
-  Seeds seeds;
-  if (!seeds.take(call, given, 0)) return nb::none();
-  const Watches changed = changed_watches(part);
-  if (modes.grad_enabled && !seeds.positions.empty()) unfold(part, changed);
-  Tensors outputs = outputs_at(part, seeds.positions);
-  require_unread(changed, outputs);
-  const bool keep = keeps_graph(again);
-  const bool spent = !keep && any_node(outputs, saves_values);
-  const GradOptions options = begin(part, keep);
-  const std::vector<size_t> asked = leaves_asked(part, first_node);
-  std::vector<Ref<Node>> leaves;
-  for (const size_t i : asked) leaves.push_back(part.leaves[i]);
-  Tensors gradients(leaves.size());
-  if (!outputs.empty()) {
-    const std::vector<Edge> edges = whole_leaves(leaves);
-    if (!part.exclusive) part.history.reset();
-    gradients = Sweep(outputs, edges, options, std::exchange(part.history, {})).run(seeds.values);
-  }
-  outputs.clear();
-  leaves.clear();
-  seeds.values.clear();
-  if (spent) release(part, seeds.positions);
-  return call.finish(
-      spread(std::move(gradients), asked, part.leaf_inputs() + part.earlier_count()));
-}
-
 // `asked` has the identities of the tensors that the pass was given as inputs; None stands for any.
 bool is_watched_by(nb::handle watcher, nb::handle asked) {
   const nb::object real = watcher();
@@ -235,13 +216,71 @@ std::vector<size_t> watched(const GraphPart& part, size_t level, nb::handle aske
   return found;
 }
 
+int64_t current_pass() { return nb::cast<int64_t>(pytorch.module.attr("current_pass")()); }
+
+// The part that gave this one, if the running pass is yet to sweep that in one go.
+GraphPart* waiting_parent(const GraphPart& part) {
+  const nb::object node = part.parent ? part.parent() : nb::none();
+  if (node.is_none() || !is_true(pytorch.module.attr("will_run")(node))) return nullptr;
+  auto& parent = nb::cast<GraphPart&>(nb::getattr(node, "graph"));
+  const nb::object asked = pytorch.module.attr("inputs_of_pass")();
+  const bool waits = parent.last_pass != current_pass() &&
+                     watched(parent, parent.first_result.size() - 1, asked).empty();
+  return waits ? &parent : nullptr;
+}
+
+void append(GraphPart::Start& start, const GraphPart::Start& more) {
+  start.outputs.insert(start.outputs.end(), more.outputs.begin(), more.outputs.end());
+  start.seeds.insert(start.seeds.end(), more.seeds.begin(), more.seeds.end());
+}
+
+// Adds to `start` what was left to this part, and takes from `asked` what it leaves to its parent.
+void share_sweep(GraphPart& part, GraphPart::Start& start, std::vector<size_t>& asked) {
+  if (part.exclusive) return;
+  part.last_pass = current_pass();
+  if (const auto left = part.deferred.extract(part.last_pass)) append(start, left.mapped());
+  GraphPart* parent = waiting_parent(part);
+  if (parent == nullptr) return;
+  append(parent->deferred[part.last_pass], start);
+  std::unordered_set<const Node*> shared;
+  for (const Ref<Node>& leaf : parent->leaves) shared.insert(leaf.get());
+  std::erase_if(asked, [&](size_t i) { return shared.contains(part.leaves[i].get()); });
+}
+
+// A gradient for each tensor among the first node's inputs. None if finegrad cannot hold a seed.
+nb::object sweep_all(GraphPart& part, nb::handle first_node, const nb::tuple& given, bool again,
+                     bool is_row) {
+  Call call;
+  Seeds seeds;
+  if (!seeds.take(call, given, 0)) return nb::none();
+  const Watches changed = changed_watches(part);
+  if (modes.grad_enabled && !seeds.positions.empty()) unfold(part, changed);
+  GraphPart::Start start{outputs_at(part, seeds.positions), std::move(seeds.values)};
+  require_unread(changed, start.outputs);
+  const bool keep = keeps_graph(again);
+  const bool spent = !keep && any_node(start.outputs, saves_values);
+  const GradOptions options = begin(part, as_parent(part, first_node), keep);
+  std::vector<size_t> asked = leaves_asked(part, first_node);
+  if (!is_row) share_sweep(part, start, asked);
+  std::vector<Ref<Node>> leaves;
+  for (const size_t i : asked) leaves.push_back(part.leaves[i]);
+  Tensors gradients(leaves.size());
+  if (!start.outputs.empty())
+    gradients = leaf_gradients(start.outputs, leaves, start.seeds, options);
+  start = {};
+  leaves.clear();
+  if (spent) release(part, seeds.positions);
+  return call.finish(
+      spread(std::move(gradients), asked, part.leaf_inputs() + part.earlier_count()));
+}
+
 // One sweep that stops at each level, from the first that the pass reaches.
 class StagedPass {
  public:
-  // `first_node` is None if the pass ends before it.
-  StagedPass(nb::object graph, nb::object first_node, std::vector<size_t> watched)
+  StagedPass(nb::object graph, nb::object first_node, bool reaches_it, std::vector<size_t> watched)
       : graph_(std::move(graph)),
         first_node_(std::move(first_node)),
+        reaches_first_(reaches_it),
         part_(nb::cast<GraphPart&>(graph_)),
         watched_(std::move(watched)) {}
 
@@ -251,8 +290,11 @@ class StagedPass {
     Seeds seeds;
     if (!seeds.take(call, given, part_.first_output[level])) return nb::none();
     const bool keep = keeps_graph(again);
-    if (!sweep_) unfold(part_, changed_ = changed_watches(part_));
-    const GradOptions options = begin(part_, keep);
+    if (!sweep_) {
+      unfold(part_, changed_ = changed_watches(part_));
+      parent_ = as_parent(part_, first_node_);
+    }
+    const GradOptions options = begin(part_, parent_, keep);
     if (!sweep_) start(level, options);
     require_unread(changed_, outputs_at(part_, seeds.positions));
     for (size_t i = 0; i < seeds.values.size(); ++i)
@@ -271,7 +313,7 @@ class StagedPass {
  private:
   // It asks for the leaves, then for the watched results from the last to the first.
   void start(size_t level, const GradOptions& options) {
-    leaves_ = leaves_asked(part_, first_node_);
+    if (reaches_first_) leaves_ = leaves_asked(part_, first_node_);
     part_.history.reset();
     for (const size_t i : leaves_) asked_.push_back({part_.leaves[i], part_.leaves[i]->layout});
     Tensors values;
@@ -302,7 +344,8 @@ class StagedPass {
     return spread(std::move(gradients), places, lead + part_.first_result[level] - first);
   }
 
-  nb::object graph_, first_node_;
+  nb::object graph_, first_node_, parent_;
+  bool reaches_first_;
   GraphPart& part_;
   std::vector<size_t> watched_;  // the results that are yet to get their gradient
   std::vector<size_t> leaves_;
@@ -318,12 +361,11 @@ void bind_graph_backward(nb::module_& module, nb::class_<GraphPart>& part) {
   nb::class_<StagedPass>(module, "StagedPass").def("run", &StagedPass::run);
   part.def("sweep", sweep_all)
       .def("watched", watched, nb::arg("level"), nb::arg("asked").none())
-      .def(
-          "staged_pass",
-          [](nb::handle self, nb::handle first_node, std::vector<size_t> results) {
-            return new StagedPass(nb::borrow(self), nb::borrow(first_node), std::move(results));
-          },
-          nb::arg("first_node").none(), nb::arg("watched"));
+      .def("staged_pass", [](nb::handle self, nb::handle first_node, bool reaches_it,
+                             std::vector<size_t> results) {
+        return new StagedPass(nb::borrow(self), nb::borrow(first_node), reaches_it,
+                              std::move(results));
+      });
 }
 
 }  // namespace finegrad::python

@@ -2,6 +2,8 @@
 // runs it.
 #pragma once
 
+#include <map>
+
 #include "finegrad/autograd/components.h"
 #include "native/call/graph.h"
 
@@ -16,6 +18,15 @@ struct GraphPart {
   std::vector<size_t> first_output, first_result;
   std::shared_ptr<Watches> watches;
   bool exclusive = false;
+
+  // A gradient's tape leads into that of the part which gave it. Hooks and custom functions there
+  // must see their whole gradient at once, so that part sweeps for both if the pass reaches it.
+  struct Start {
+    std::vector<Tensor> outputs, seeds;
+  };
+  nb::object parent;                  // as in `Inheritance`
+  std::map<int64_t, Start> deferred;  // by backward pass
+  int64_t last_pass = -1;
   // Of the only output of a call, until the first sweep. Nothing else can reach its nodes.
   std::optional<History> history;
 

@@ -219,11 +219,12 @@ class Handover {
       }
     }
     if (outputs.empty()) return;
-    attach(outputs, earlier_results(), watches_, state_.origin, [&](size_t i, nb::object real) {
-      if (i >= computed.size()) return write_back(*written[i - computed.size()], real);
-      computed[i]->real = std::move(real);
-      return results_of(*computed[i]);
-    });
+    attach(outputs, earlier_results(), watches_, state_.origin, state_.inherited.parent,
+           [&](size_t i, nb::object real) {
+             if (i >= computed.size()) return write_back(*written[i - computed.size()], real);
+             computed[i]->real = std::move(real);
+             return results_of(*computed[i]);
+           });
   }
 
   // Views of leaves, which need no node, and the results of the graph that this call

@@ -235,3 +235,45 @@ def test_the_nodes_of_all_levels_are_freed_after_a_watched_pass():
     references = [weakref.ref(item) for item in (x, hidden.grad_fn, loss.grad_fn)]
     del x, hidden, loss
     assert [reference() for reference in references] == [None] * 3
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.5, 0.5)
+
+
+def hooked(x):
+    x.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+    return x
+
+
+@like_pytorch
+def test_a_gradient_penalty_clips_the_whole_gradient_once(jit):
+    for clip in (Clip.apply, hooked):
+        f = jit(lambda x: (clip(x * 2).sin() * x).square())
+        for is_backward in [True, False] * 3:
+            x, weights = leaf(), leaf()
+            y = f(x)
+            (slope,) = torch.autograd.grad(y, x, weights, create_graph=True)
+            loss = (y + slope.square()).sum()
+            if is_backward:
+                loss.backward()
+                yield x.grad, weights.grad
+            else:
+                _, (second, _) = grads(loss, x, weights, create_graph=True)
+                yield grads(second + slope + y, x, weights)
+
+
+@like_pytorch
+def test_a_penalty_on_the_gradient_of_a_result_is_clipped_once(jit):
+    f = jit(lambda x: (hidden := (clipped := Clip.apply(x * 2)).sin(), (hidden * clipped).sum()))
+    for _ in range(ROUNDS):
+        x = leaf()
+        hidden, loss = f(x)
+        (slope,) = torch.autograd.grad(loss, hidden, create_graph=True)
+        yield grads(loss + slope.square().sum(), x)
