@@ -101,7 +101,7 @@ int CensusTaker::on_event(PyObject*, PyFrameObject* frame, int event, PyObject*)
 Census::Code* CensusTaker::code_of(PyFrameObject* frame) {
   PyCodeObject* code = PyFrame_GetCode(frame);
   const nb::object running = nb::steal(reinterpret_cast<PyObject*>(code));
-  if (last_ != nullptr && last_->object.is(running)) return last_;
+  if (last_ != nullptr && last_->object.is(running) && Call::current() != nullptr) return last_;
   const nb::object object = nb::borrow(original_code(running.ptr()));
   if (Call::current() == nullptr) {
     const std::string_view file = text_of(code->co_filename);

@@ -339,3 +339,10 @@ def test_a_half_precision_module_replays():
         torch.testing.assert_close(*(grads(m(x), *plain.parameters()) for m in (f, plain)))
         plain[0].weight.data += 1
     assert finegrad.explain(f).mode == "replay", finegrad.explain(f)
+
+
+def test_a_fallback_that_is_written_in_python_replays_at_the_third_call():
+    f = finegrad.jit(lambda x: F.adaptive_max_pool3d(x, 1))
+    for _ in range(3):
+        f(leaf(1, 2, 2, 2))
+    assert finegrad.explain(f).mode == "replay", finegrad.explain(f)
