@@ -27,7 +27,7 @@ demo: build
 test: configure data .venv/dev.installed
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 fuzz: build
 	$(BIN)/python -m tests.python.random_programs $(SEEDS)

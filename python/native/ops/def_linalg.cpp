@@ -4,6 +4,7 @@
 #include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/products.h"
 #include "finegrad/ops/rearrange.h"
+#include "finegrad/ops/record.h"
 #include "native/ops/table.h"
 
 namespace finegrad::python {
@@ -31,7 +32,12 @@ Tensor solve_triangular(In a, In b, bool upper) {
   return solve(upper ? triu(a) : tril(a), b);
 }
 
-Tensor inverse_by_columns(In a) { return column_major(inverse(a)); }
+// The rows of the transpose's inverse are its columns, so this needs no copy.
+Tensor inverse_by_columns(In a) {
+  if (a.rank() < 2) return {};
+  const Tensor columns = inverse(transpose(a, -2, -1));
+  return relabel(columns, transpose(columns, -2, -1).layout());
+}
 
 Tensor cholesky_factor(In a, bool upper) {
   return column_major(upper ? transpose(cholesky(transpose(a, -2, -1)), -2, -1) : cholesky(a));

@@ -3,6 +3,7 @@
 import builtins
 import concurrent.futures
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -263,7 +264,7 @@ def test_a_module_loaded_by_a_body_sees_the_originals(tmp_path, monkeypatch):
     )()
     assert kept[1] is torch.Tensor
     assert check
-    assert kept[0] is isinstance or threading.active_count() > 1
+    assert kept[0] is isinstance or len(sys._current_frames()) > 1
 
 
 def construct(x):
