@@ -51,3 +51,13 @@ def test_jit_matches_pytorch_and_replays_a_repeated_trace(case):
     if name in REPEAT_THEIR_TRACE:
         explanation = finegrad.explain(function)
         assert explanation.mode == "replay", explanation.reason
+
+
+@pytest.mark.parametrize("name", ["crf_tagger", "lateral_cells"])
+def test_a_workload_that_reads_its_values_replays_on_fresh_ones(name):
+    workload = load(name)
+    function = finegrad.jit(workload.loops)
+    for seed in range(12):
+        got = run_step(function, workload, seed)
+        assert relative_error(got, run_step(workload.vectorised, workload, seed)) <= TOLERANCE
+    assert finegrad.explain(function).replays >= 6
