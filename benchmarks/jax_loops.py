@@ -155,6 +155,8 @@ def to_jax(tensor: torch.Tensor) -> Array:
 
 def stepper(name: str, workload: Workload, _scale: int) -> Stepper:
     """Both passes are one compiled call, on arrays that JAX already holds."""
+    # After making the inputs, PyTorch's other threads would spin on the cores that JAX needs.
+    torch.set_num_threads(1)
     program = PROGRAMS[name]
     example = (*workload.inputs(0), *workload.params)
     leaves = [i for i, tensor in enumerate(example) if tensor.requires_grad]
