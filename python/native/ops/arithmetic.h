@@ -7,6 +7,10 @@
 
 namespace finegrad::python {
 
+// By CPython's numbers for its comparisons, from `Py_LT` on.
+inline constexpr Op kRelations[] = {Op::Less,     Op::LessEqual, Op::Equal,
+                                    Op::NotEqual, Op::Greater,   Op::GreaterEqual};
+
 // Throws for the operands that PyTorch refuses though the core has an answer for them: bool in a
 // subtraction, an integer divisor of zero, and a negative power of integers. One is a tensor.
 void check_operands(Op op, const Operand& x, const Operand& y);

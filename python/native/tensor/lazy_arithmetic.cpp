@@ -4,6 +4,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
 #include "native/call/python_api.h"
+#include "native/ops/arithmetic.h"
 #include "native/tensor/lazy_object.h"
 
 namespace finegrad::python {
@@ -107,8 +108,6 @@ Term compute(Op op, PyObject* left, PyObject* right) {
 }
 
 Term compare_terms(PyObject* left, PyObject* right, int relation) {
-  constexpr Op kRelations[] = {Op::Less,     Op::LessEqual, Op::Equal,
-                               Op::NotEqual, Op::Greater,   Op::GreaterEqual};
   return compute(kRelations[relation], left, right);
 }
 

@@ -72,8 +72,6 @@ PyObject* without_modulus(PyObject* left, PyObject* right, PyObject* modulus) {
 }
 
 PyObject* compare(PyObject* self, PyObject* right, int relation) {
-  constexpr Op kRelations[] = {Op::Less,     Op::LessEqual, Op::Equal,
-                               Op::NotEqual, Op::Greater,   Op::GreaterEqual};
   PyObject* result = attempt([&]() -> PyObject* {
     const Tensor* x = live(self);
     Operand other;

@@ -2,8 +2,8 @@
 
 #include "finegrad/autograd/grad.h"
 #include "finegrad/jit/padding.h"
+#include "finegrad/ops/compose.h"
 #include "finegrad/ops/create.h"
-#include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/region/lane_run.h"
@@ -123,7 +123,7 @@ Tensors Derivative::sweep(const FunctionContext& context, std::span<const Tensor
 Tensors Derivative::record(Sweeps& sweeps, const FunctionContext& context,
                            std::span<const Tensor> operands) {
   Tensors copies;
-  for (const Tensor& x : operands) copies.push_back(copy_as(x, Layout::contiguous(x.shape())));
+  for (const Tensor& x : operands) copies.push_back(contiguous_copy(x));
   const Padding serves_exact_sweeps_too(false);
 
   PathRecorder recorder(copies);

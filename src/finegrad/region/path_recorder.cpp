@@ -48,46 +48,49 @@ class Detour {
 
   // Each is false if it cannot be done.
   bool lead(Edge& edge) {
-    const std::optional<Tensor> target =
+    const std::optional<Target> target =
         find(gradients_, edge.node.get(), edge.layout, edge.offset);
     if (!target) return false;
-    reached_[last_] = true;
-    edges_.emplace_back(&edge, std::exchange(edge, target->edge()));
+    reached_[target->input] = true;
+    edges_.emplace_back(&edge, std::exchange(edge, target->view.edge()));
     return true;
   }
   bool lead(Saved& slot) {
-    const std::optional<Tensor> target =
+    const std::optional<Target> target =
         find(memory_, slot.storage.get(), slot.layout, slot.offset);
     if (!target) return false;
     slots_.emplace_back(&slot, Tensor(Root::make(slot.storage), slot.layout, slot.offset));
-    hold(slot, *target);
+    hold(slot, target->view);
     return true;
   }
 
   bool reaches(size_t input) const { return reached_[input]; }
 
  private:
+  struct Target {
+    size_t input;
+    Tensor view;  // of its stand-in
+  };
+
   static void hold(Saved& slot, const Tensor& values) {
     slot.clear();
     slot.hold(&values.storage(), values.layout(), values.offset());
   }
 
-  std::optional<Tensor> find(std::span<const Window> windows, const void* owner,
-                             const Layout& layout, int64_t offset) {
+  std::optional<Target> find(std::span<const Window> windows, const void* owner,
+                             const Layout& layout, int64_t offset) const {
     const int64_t moved = layout->shift.value();
     const auto found =
         locate(windows, owner, layout, offset - moved, static_cast<bool>(layout->shift.amount));
     if (!found) return std::nullopt;
-    last_ = found->first;
-    return Tensor(Ref(&stand_ins_[last_].root()), found->second.layout,
-                  found->second.offset + moved);
+    const auto& [input, place] = *found;
+    return Target{input, {Ref(&stand_ins_[input].root()), place.layout, place.offset + moved}};
   }
 
   std::span<const Window> memory_;
   std::vector<Window> gradients_;
   std::span<const Tensor> stand_ins_;
   std::vector<bool> reached_;
-  size_t last_ = 0;
   std::vector<std::pair<Edge*, Edge>> edges_;
   std::vector<std::pair<Saved*, Tensor>> slots_;
 };
