@@ -19,6 +19,7 @@ LAYERS = [
     "region",
     "io",
     "nn",
+    "track",
 ]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)', re.MULTILINE)
 HOST_HEADER = re.compile(r"(^|/)Python\.h$|^(nanobind|pybind11|native|torch|ATen|c10)/")
