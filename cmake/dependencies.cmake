@@ -17,17 +17,13 @@ finegrad_require("${DNNL_LIBRARY}" oneDNN libdnnl-dev)
 find_package(Eigen3 CONFIG QUIET)
 finegrad_require("${Eigen3_FOUND}" Eigen libeigen3-dev)
 
+find_package(nlohmann_json CONFIG QUIET)
+finegrad_require("${nlohmann_json_FOUND}" nlohmann-json nlohmann-json3-dev)
+
 find_package(OpenMP QUIET COMPONENTS CXX)
 finegrad_require("${OpenMP_CXX_FOUND}" "a compiler with OpenMP" g++)
 
 add_library(finegrad_dependencies INTERFACE)
 target_include_directories(finegrad_dependencies SYSTEM INTERFACE ${DNNL_INCLUDE_DIR})
 target_link_libraries(finegrad_dependencies
-  INTERFACE hwy::hwy Eigen3::Eigen OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
-
-# Only the files of weights need JSON, and the Python wheel is built without them.
-if(NOT SKBUILD)
-  find_package(nlohmann_json CONFIG QUIET)
-  finegrad_require("${nlohmann_json_FOUND}" nlohmann-json nlohmann-json3-dev)
-  target_link_libraries(finegrad_dependencies INTERFACE nlohmann_json::nlohmann_json)
-endif()
+  INTERFACE hwy::hwy Eigen3::Eigen nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
