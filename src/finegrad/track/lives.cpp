@@ -49,6 +49,8 @@ class Follower {
         return save(entry.id, entry.time);
       case What::Unpack:
         return unpack(entry.id, entry.time);
+      case What::LetGo:
+        return report_.turns.push_back({Turn::What::LetGo, entry.id});
       case What::Free:
         return free(entry.id, entry.time);
       case What::Step:
@@ -99,6 +101,7 @@ class Follower {
       record.module = report_.ops.back().module;
       record.started = op_->start;
       record.finished = op_->end;
+      report_.turns.push_back({Turn::What::Made, tensor});
     }
     touch(tensor, Mode::Write, op_->end);
   }
@@ -111,6 +114,7 @@ class Follower {
     SaveRecord& made = record.saves.emplace_back();
     made.order = save.is_hooked ? kNone : plain_saves_++;
     made.time = time_for(save.tensor, time);
+    report_.turns.push_back({Turn::What::Saved, save.tensor, places_[id]});
   }
 
   SaveRecord& record_of(Id save) {
@@ -121,6 +125,7 @@ class Follower {
     const Journal::Save& save = journal_.saves[id];
     if (SaveRecord& record = record_of(id); !record.reused) {
       record.reused = time_for(save.tensor, time);
+      report_.turns.push_back({Turn::What::Unpacked, save.tensor, places_[id]});
     }
     unpacked_[save.node].push_back(id);
   }
@@ -144,6 +149,7 @@ class Follower {
     TensorRecord& record = report_.tensors[tensor];
     record.freed = std::max(time_for(tensor, time), record.finished);
     if (is_waiting_[tensor]) end_idle(tensor, *record.freed);
+    report_.turns.push_back({Turn::What::Freed, tensor});
   }
 
   void end_idle(Id tensor, int64_t time) {

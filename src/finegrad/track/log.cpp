@@ -144,6 +144,11 @@ void Log::unpack(Id save) {
   if (save != kNone && has_room(1)) journal_.entries.push_back({What::Unpack, save, now()});
 }
 
+void Log::let_go(Id tensor) {
+  const std::lock_guard lock(mutex_);
+  if (tensor != kNone && has_room(1)) journal_.entries.push_back({What::LetGo, tensor, 0});
+}
+
 void Log::add_training_line(Id line) {
   const std::lock_guard lock(mutex_);
   if (line != kNone) journal_.training_lines.insert(line);

@@ -39,7 +39,7 @@ struct Journal {
     bool is_hooked;
   };
   // An op's reads and writes follow it, and have no time of their own.
-  enum class What : uint8_t { Op, Read, Write, Save, Unpack, Free, Step };
+  enum class What : uint8_t { Op, Read, Write, Save, Unpack, LetGo, Free, Step };
   struct Entry {
     What what;
     Id id;  // an op for Op, a save for Save and Unpack, else a tensor
@@ -94,6 +94,8 @@ class Log {
   Id save(Id tensor, uint64_t node, bool is_hooked = false);
   // Counts as a read by the node that saved it, whose op is added afterwards.
   void unpack(Id save);
+  // From the next save or unpack on, only autograd holds the tensor, so offloading could free it.
+  void let_go(Id tensor);
 
   // `line` starts a backward, so the loops around it are the training's, not slow ones.
   void add_training_line(Id line);

@@ -87,6 +87,15 @@ struct Peak : MemoryPoint {
   std::vector<Id> tensors;  // alive then, largest first
 };
 
+// A change in who holds a tensor. Turns are in the program's order, which times cannot give: a
+// device has a clock of its own. Only a save's first unpack is one.
+struct Turn {
+  enum class What : uint8_t { Made, Saved, LetGo, Unpacked, Freed };
+  What what;
+  Id tensor;
+  Id save = kNone;  // among the tensor's
+};
+
 // Time inside ops. The totals include the modules within; those of "" are the whole log's.
 struct ModuleTime {
   std::string_view path;
@@ -126,6 +135,7 @@ struct Report {
   std::vector<MemoryPoint> memory;    // times never decrease
   Peak peak;
   std::vector<ModuleTime> modules;   // each before those within it
+  std::vector<Turn> turns;           // for planning to offload
   std::vector<SlowLine> slow_lines;  // largest share first
   std::vector<int64_t> step_ends;    // empty unless the source saw steps end
   int64_t duration = 0;              // no time in the report is later
