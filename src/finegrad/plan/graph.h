@@ -78,26 +78,6 @@ struct Operand {
   bool operator==(const Operand& other) const = default;
 };
 
-// Elementwise work on inputs of one shape. Terms and results name an input by its position, and a
-// term by its position after the inputs.
-struct Formula {
-  struct Term {
-    Kind kind;  // Map, Index or Check
-    Op op;
-    DType from, to;
-    Id bound;
-    std::array<Id, 3> arguments;  // kNoId where there is none
-
-    bool operator==(const Term& other) const = default;
-  };
-
-  Id inputs = 0;
-  std::vector<Term> terms;
-  std::vector<Id> results;  // one for each output
-
-  bool operator==(const Formula& other) const = default;
-};
-
 // As an instruction, with `first` into `Graph::operands`. After `fuse`, all elementwise tasks are
 // of Kind::Map and their `detail` is a formula; `write` is for the first output, and others are
 // stored.

@@ -121,6 +121,8 @@ Lowering::Operands Lowering::operands(const Batch& batch) {
 }
 
 void lower(const Graph& graph, const Schedule& steps, Program& program) {
+  program.formulas = graph.formulas;
+  program.bounds = graph.bounds;
   Lowering lowering(graph, program);
   for (const Batch& batch : steps) {
     const Task& task = lowering.task(batch);

@@ -51,14 +51,11 @@ bool rows_align(const Stream& stream) {
 
 class TileCompiler {
  public:
-  TileCompiler(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads,
-               bool in_order, Loop& loop)
+  TileCompiler(Lowering& lowering, const Batch& batch, bool in_order, Loop& loop)
       : lowering_(lowering),
         task_(lowering.task(batch)),
-        operands_(lowering.graph.all(task_)),
         formula_(lowering.graph.formulas[task_.detail]),
         write_(lowering.write(batch)),
-        spreads_(spreads),
         in_order_(in_order),
         loop_(loop),
         uses_(lowering.uses(task_.detail)),
@@ -90,9 +87,7 @@ class TileCompiler {
 
  private:
   const Formula::Term& term(Id name) const { return formula_.terms[name - formula_.inputs]; }
-  bool is_shifted(size_t stream) const {
-    return stream < operands_.size() && operands_[stream].shifted();
-  }
+  bool is_shifted(size_t stream) const { return loop_.streams[stream].shift != kNoId; }
 
   Shape shape_of(size_t index) const {
     const Stream& stream = loop_.streams[index];
@@ -146,10 +141,9 @@ class TileCompiler {
   TileOp access(Code code, uint16_t stream) {
     TileOp op{.code = code, .dtype = loop_.streams[stream].dtype};
     if (!is_shifted(stream)) return op;
-    const auto shift = static_cast<uint16_t>(
-        operands_.size() + std::ranges::count_if(operands_.first(stream), &Operand::shifted));
+    const auto shift = static_cast<uint16_t>(loop_.streams[stream].shift);
     op.shifted = true;
-    op.scale = spreads_[stream].pitch;
+    op.scale = loop_.streams[stream].shift_scale;
     op.shift_by_row = has_stride(loop_.streams[shift].columns, 0);
     op.y = op.shift_by_row || shape_of(shift) == Shape::Line ? shift : load(shift).slot;
     return op;
@@ -325,10 +319,8 @@ class TileCompiler {
 
   Lowering& lowering_;
   const Task& task_;
-  std::span<const Operand> operands_;
   const Formula& formula_;
   Write write_;
-  std::span<const Spread> spreads_;
   bool in_order_;
   Loop& loop_;
   std::vector<Id> uses_;  // that are still to come, for each name
@@ -339,9 +331,8 @@ class TileCompiler {
 
 }  // namespace
 
-void lower_formula(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads,
-                   bool in_order, Loop& loop) {
-  TileCompiler(lowering, batch, spreads, in_order, loop).run();
+void lower_formula(Lowering& lowering, const Batch& batch, bool in_order, Loop& loop) {
+  TileCompiler(lowering, batch, in_order, loop).run();
 }
 
 }  // namespace finegrad::plan

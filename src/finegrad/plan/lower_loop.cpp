@@ -165,6 +165,19 @@ Loop loop_over(const std::vector<Dimension>& dimensions, std::span<const Spread>
   return loop;
 }
 
+void note_formula(const Lowering& lowering, const Batch& batch, std::span<const Spread> spreads,
+                  Loop& loop) {
+  loop.formula = lowering.task(batch).detail;
+  loop.write = lowering.write(batch);
+  const std::span<const Operand> operands = lowering.graph.all(lowering.task(batch));
+  auto shift = static_cast<Id>(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!operands[i].shifted()) continue;
+    loop.streams[i].shift = shift++;
+    loop.streams[i].shift_scale = spreads[i].pitch;
+  }
+}
+
 Loop make_loop(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads) {
   const Task& task = lowering.task(batch);
   std::vector<Dimension> dimensions = element_dimensions(lowering, spreads);
@@ -193,7 +206,8 @@ Loop make_loop(Lowering& lowering, const Batch& batch, std::span<const Spread> s
 
   Loop loop = loop_over(dimensions, spreads);
   loop.work = work;
-  lower_formula(lowering, batch, spreads, in_order, loop);
+  note_formula(lowering, batch, spreads, loop);
+  lower_formula(lowering, batch, in_order, loop);
   return loop;
 }
 

@@ -64,10 +64,9 @@ bool lower_scalars(Lowering& lowering, const Batch& batch);
 
 ProductStep lower_product(Lowering& lowering, const Batch& batch);
 
-// The ops that work out a formula on each tile of `loop`, whose streams are `spreads`. If
-// `in_order`, writes to the first output that meet must happen row by row.
-void lower_formula(Lowering& lowering, const Batch& batch, std::span<const Spread> spreads,
-                   bool in_order, Loop& loop);
+// The ops that work out a formula on each tile of `loop`. If `in_order`, writes to the first output
+// that meet must happen row by row.
+void lower_formula(Lowering& lowering, const Batch& batch, bool in_order, Loop& loop);
 
 // The op that combines two values as `write` does.
 Op combining_op(Write write);

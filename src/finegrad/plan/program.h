@@ -42,11 +42,34 @@ struct Address {
   int64_t bytes = 0;
 };
 
+// Elementwise work on inputs of one shape. Terms and results name an input by its position, and a
+// term by its position after the inputs.
+struct Formula {
+  struct Term {
+    Kind kind;  // Map, Index or Check
+    Op op;
+    DType from, to;
+    Id bound;
+    std::array<Id, 3> arguments;  // kNoId where there is none
+
+    bool operator==(const Term& other) const = default;
+  };
+
+  Id inputs = 0;
+  std::vector<Term> terms;
+  std::vector<Id> results;  // one for each output
+
+  bool operator==(const Formula& other) const = default;
+};
+
 // An operand of a loop, across lanes and elements.
 struct Stream {
   DType dtype;
   Axis rows, columns;
   std::vector<Axis> outer;
+  // The stream whose int64 at each position, times `shift_scale`, moves this one on.
+  Id shift = kNoId;
+  int64_t shift_scale = 1;
 };
 
 // One action on a tile. Slots are pointers: first to each stream's tile in memory, then to scratch.
@@ -85,6 +108,10 @@ struct Loop {
   uint16_t scratch_slots = 0;
   std::vector<Stream> streams;
   std::vector<TileOp> ops;
+  // What `ops` work out, for executors that write their own code. The streams are the formula's
+  // results, its inputs, then the shifts. Stores that meet happen in row-major order.
+  Id formula = kNoId;
+  Write write = Write::Store;  // of the first result
 };
 
 struct LoopStep {
@@ -194,6 +221,8 @@ struct Program {
   std::vector<Address> starts;
   std::vector<ScalarOp> scalar_ops;
   std::deque<Loop> loops;
+  std::vector<Formula> formulas;
+  std::vector<Bound> bounds;
   std::deque<Product> products;
   int64_t arena_bytes = 0;
   std::vector<std::byte> arena_constants;  // the start of the arena
