@@ -21,6 +21,9 @@ constexpr int64_t kSide = 28;
 constexpr int kSteps = 20;
 constexpr float kPull = 0.25F;
 constexpr float kGrid = 4096;
+constexpr double kFirstRate = 3e-3;  // of learning, which falls to 0 in a straight line
+constexpr double kPixelMean = 0.286;
+constexpr double kPixelSpread = 0.353;
 
 float compare(float a, float b) { return a != b ? std::copysign(1.0F, a - b) : 0.0F; }
 
@@ -60,14 +63,16 @@ void cut_plane(fg::InputSpans<float> in, fg::OutputSpans<float> out) {
   }
 }
 
+// The votes are constant between ties, so but for rounding each cell moves one for one with its
+// input, and the gradient passes unchanged.
 Tensor cut_planes(const Tensor& x) {
   static const auto cut = fg::custom_function(
       "grid cut",
-      [loop = fg::SpanLoop<float>("grid cut", cut_plane)](const Tensors& in, Tensors& saved) {
-        return saved = loop(in, {in[0].shape()});
+      [loop = fg::SpanLoop<float>("grid cut", cut_plane)](const Tensors& in, Tensors&) {
+        return loop(in, {in[0].shape()});
       },
       [](const fg::FunctionContext& context) {
-        return Tensors{context.grads[0] * sigmoid(context.saved[0])};
+        return Tensors{context.grads[0]};
       });
   return fg::map(cut, 2, {x})[0];
 }
@@ -110,7 +115,7 @@ class Dataset {
   }
   int64_t size() const { return std::ssize(labels_); }
 
-  // The images, from 0 to 1, and the labels at the `number`th group of `order`.
+  // The standardised images and the labels at the `number`th group of `order`.
   std::pair<Tensor, Tensor> batch(const Tensor& order, int64_t number) const {
     std::vector<float> pixels;
     std::vector<int64_t> labels;
@@ -121,8 +126,8 @@ class Dataset {
       labels.push_back(labels_[i]);
     }
     const int64_t count = std::ssize(labels);
-    return {fg::tensor<float>(pixels, {count, 1, kSide, kSide}) / 255,
-            fg::tensor<int64_t>(labels, {count})};
+    const Tensor images = fg::tensor<float>(pixels, {count, 1, kSide, kSide}) / 255;
+    return {(images - kPixelMean) / kPixelSpread, fg::tensor<int64_t>(labels, {count})};
   }
 
  private:
@@ -176,8 +181,8 @@ void show_progress(int64_t done, int64_t total, double loss) {
                done == total ? "\n" : "");
 }
 
-// Returns each batch's loss.
-std::vector<float> train(const fg::nn::Sequential& net, fg::nn::Optimizer& optimizer,
+// Returns each batch's loss. The learning rate falls by `fall` after each.
+std::vector<float> train(const fg::nn::Sequential& net, fg::nn::Adam& optimizer, double fall,
                          const Dataset& set, const Tensor& order, int64_t batches) {
   std::vector<float> losses;
   double total = 0;
@@ -187,6 +192,7 @@ std::vector<float> train(const fg::nn::Sequential& net, fg::nn::Optimizer& optim
     optimizer.zero_grad();
     loss.backward();
     optimizer.step();
+    optimizer.options.lr = std::max(0.0, optimizer.options.lr - fall);
     total += losses.emplace_back(loss.item<float>());
     show_progress(number + 1, batches, total / static_cast<double>(number + 1));
   }
@@ -209,15 +215,18 @@ void run(const Settings& settings) {
                          fg::nn::Conv2d(32, 10, {7}, {.padding = {1}}), cut_planes, class_scores);
   if (!settings.load.empty()) net.load_state_dict(fg::load_safetensors(settings.load));
   std::cout << net << std::flush;
-  fg::nn::Adam optimizer(net.parameters(), {.lr = 3e-3});
+  fg::nn::Adam optimizer(net.parameters(), {.lr = kFirstRate});
   const Dataset training(settings.data + "/train");
   const Dataset testing(settings.data + "/t10k");
+  const int64_t batches = settings.batches_in(training);
+  const double fall =
+      kFirstRate / static_cast<double>(batches) / static_cast<double>(settings.epochs);
 
   for (int64_t epoch = 1; epoch <= settings.epochs; ++epoch) {
     // The file's order is random already, and another program can follow it.
     const Tensor order = epoch == 1 ? fg::arange(training.size()) : fg::randperm(training.size());
     const auto start = std::chrono::steady_clock::now();
-    const auto losses = train(net, optimizer, training, order, settings.batches_in(training));
+    const auto losses = train(net, optimizer, fall, training, order, batches);
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     std::printf("epoch %ld: %.1f s, test accuracy %.1f%%, first losses", epoch, time.count(),
                 100 * accuracy(net, testing, settings.batches_in(testing)));

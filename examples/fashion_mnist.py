@@ -15,6 +15,7 @@ import finegrad
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 BATCH, STEPS, PULL = 20, 20, 0.25
+PIXEL_MEAN, PIXEL_SPREAD = 0.286, 0.353
 
 
 class GridCut(torch.autograd.Function):
@@ -30,12 +31,13 @@ class GridCut(torch.autograd.Function):
             target = field - PULL * sum(torch.sign(v - neighbour) for neighbour in around)
             rate = 0.5 if step % 2 else 0.25
             v = torch.round(((1 - rate) * v + rate * target) * 4096) / 4096
-        ctx.save_for_backward(v)
         return v
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad * torch.sigmoid(ctx.saved_tensors[0])
+        # The votes are constant between ties, so but for rounding each cell moves one for one with
+        # its input.
+        return grad
 
 
 class CutPlanes(nn.Module):
@@ -58,24 +60,27 @@ def make_net(decorate: Callable[[nn.Module], nn.Module]) -> nn.Module:
 
 
 def read_batches(prefix: Path) -> list[tuple[Tensor, Tensor]]:
-    """Images from 0 to 1 and their labels, in the files' order, which is random already."""
+    """Standardised images and their labels, in the files' order, which is random already."""
 
     def read(name: str, header_bytes: int) -> Tensor:
         data = gzip.decompress(Path(f"{prefix}-{name}-ubyte.gz").read_bytes())
         return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=header_bytes)
 
     images, labels = read("images-idx3", 16).view(-1, 1, 28, 28), read("labels-idx1", 8)
-    return list(zip((images / 255).split(BATCH), labels.long().split(BATCH), strict=True))
+    images = (images / 255 - PIXEL_MEAN) / PIXEL_SPREAD
+    return list(zip(images.split(BATCH), labels.long().split(BATCH), strict=True))
 
 
 def train(net: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> Iterator[float]:
     """Yields each batch's loss."""
     optimizer = torch.optim.Adam(net.parameters(), lr=3e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=len(batches))
     for images, labels in batches:
         optimizer.zero_grad()
         loss = nn.functional.nll_loss(net(images), labels)
         loss.backward()
         optimizer.step()
+        schedule.step()
         yield loss.item()
 
 
