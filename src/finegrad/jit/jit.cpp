@@ -1,5 +1,6 @@
 #include "finegrad/jit/jit.h"
 
+#include "finegrad/ops/decisions.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/flag.h"
@@ -82,7 +83,8 @@ std::vector<Tensor> PlanCache::record(Entry& entry, std::span<const Tensor> argu
 
 std::vector<Tensor> PlanCache::call(std::span<const Tensor> arguments, std::string settings,
                                     const Body& body) {
-  if (running_) return body(arguments);
+  // The slices of a `map` may share this object between threads.
+  if (decisions != nullptr || running_) return body(arguments);
   if (is_tracing() || !std::ranges::all_of(arguments, &Tensor::defined)) {
     reason_ = is_tracing() ? "it is part of another recording" : "an argument is undefined";
     return body(arguments);

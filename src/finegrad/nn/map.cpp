@@ -6,9 +6,12 @@
 #include <atomic>
 
 #include "finegrad/autograd/grad.h"
+#include "finegrad/autograd/history.h"
 #include "finegrad/kernels/arrays.h"
 #include "finegrad/kernels/threads.h"
+#include "finegrad/nn/slices.h"
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/decisions.h"
 #include "finegrad/ops/rearrange.h"
 #include "finegrad/ops/record.h"
 
@@ -68,7 +71,41 @@ struct Call {
 struct Tapes final : Lender {
   std::vector<Rows> arguments;
   std::vector<Call> slices;
+  std::vector<uint64_t> paths;  // as in `run_slices`
 };
+
+// Calls `f` with the storages of these tensors, and with those that their histories saved.
+template <class F>
+void for_each_storage(const Tensors& tensors, const F& f) {
+  for (const Tensor& x : tensors) {
+    if (x.defined()) f(x.storage());
+  }
+  const History history(tensors);
+  for (const History::Entry& entry : history.entries()) {
+    for (const Saved& saved : entry.node->saved()) {
+      if (saved.storage) f(*saved.storage);
+    }
+  }
+}
+
+// Tells the trace that a slice may use these.
+void declare_own(const Tensors& tensors) {
+  for_each_storage(tensors, [](Storage& storage) {
+    if (!recorder->knows(storage)) recorder->declare(storage, TraceBuffer::Origin::Input);
+  });
+}
+
+// A custom function can take or save a tensor that no op reads, which a trace would miss.
+void trace_history(const Call& slice) {
+  for_each_storage(slice.results, [](const Storage& storage) { recorder->buffer_of(storage); });
+  const History history(slice.results);
+  for (const History::Entry& entry : history.entries()) {
+    const auto is_it = [&](const Tensor& x) { return x.root().node.get() == entry.node; };
+    if (entry.node->is_leaf() && std::ranges::none_of(slice.arguments, is_it)) {
+      refuse_replay("it reaches a leaf that is not an argument");
+    }
+  }
+}
 
 class Map final : public Function {
  public:
@@ -110,34 +147,24 @@ class Map final : public Function {
       const Tensor x = detach(arguments[i]);
       tapes.arguments.emplace_back(recorded ? contiguous_copy(x) : contiguous(x), dims_of(i));
     }
-    const auto lend = [&](int64_t row) {
+    tapes.slices.resize(recorded ? count_ : 1);
+    tapes.paths.resize(count_);
+    std::vector<Rows> outputs;
+    const auto forward = [&](int64_t row, int /*part*/) {
       Call slice;
       for (size_t i = 0; i < arguments.size(); ++i) {
         slice.arguments.push_back(tapes.arguments[i].lend(row).set_requires_grad(needs_grad[i]));
       }
-      return slice;
+      if (is_tracing()) declare_own(slice.arguments);
+      slice.results = f_(slice.arguments);
+      confirm_slice();
+      expect_alike(slice.results, row == 0 ? slice.results : tapes.slices[0].results, row);
+      if (is_tracing()) trace_history(slice);
+      if (row == 0) outputs = room_for(slice.results);
+      gather(slice.results, outputs, row);
+      if (recorded || row == 0) tapes.slices[row] = std::move(slice);
     };
-    tapes.slices.resize(recorded ? count_ : 1);
-    Call& first = tapes.slices[0] = lend(0);
-    if (!runs_alone(first)) return std::nullopt;
-
-    std::vector<Rows> outputs;
-    for (const Tensor& x : first.results) {
-      const Layout layout = Layout::contiguous(joined(leading_, x.shape()));
-      outputs.emplace_back(allocate(layout, x.dtype()), leading_.size());
-    }
-    gather(first.results, outputs, 0);
-    const Modes callers = modes;
-    kernels::parallel_for(count_ - 1, all_threads(), [&](int64_t begin, int64_t end) {
-      const InheritedModes scope(callers);
-      for (int64_t row = begin + 1; row <= end; ++row) {
-        Call slice = lend(row);
-        slice.results = f_(slice.arguments);
-        expect_alike(slice.results, first.results, row);
-        gather(slice.results, outputs, row);
-        if (recorded) tapes.slices[row] = std::move(slice);
-      }
-    });
+    if (run_slices(tapes.paths, all_threads(), forward)) return std::nullopt;
     return values_of(outputs);
   }
 
@@ -161,19 +188,20 @@ class Map final : public Function {
       sums.emplace_back(zeros(joined(front, x.shape()), x.values().dtype()), front.size());
     }
     std::vector<std::atomic<bool>> reached(asked.size());
-    const Modes callers = modes;
-    kernels::parallel_for(threads, threads, [&](int64_t part, int64_t end) {
-      const InheritedModes scope(callers);
-      for (int64_t row = part * count_ / threads; row < end * count_ / threads; ++row) {
-        const Tensors found = sweep(tapes.slices[row], asked, seeds, row);
-        for (size_t k = 0; k < asked.size(); ++k) {
-          if (!found[k].defined()) continue;
-          const Array into = sums[k][asked[k] < sliced_ ? row : part];
-          kernels::combine(Write::Sum, into, found[k].view().array());
-          if (!reached[k]) reached[k] = true;
-        }
+    const auto backward = [&](int64_t row, int part) {
+      const Tensors found = sweep(tapes.slices[row], asked, seeds, row);
+      confirm_slice();
+      for (size_t k = 0; k < asked.size(); ++k) {
+        if (!found[k].defined()) continue;
+        const Array into = sums[k][asked[k] < sliced_ ? row : part];
+        kernels::combine(Write::Sum, into, found[k].view().array());
+        if (!reached[k]) reached[k] = true;
       }
-    });
+    };
+    std::vector<uint64_t> paths = tapes.paths;
+    if (const auto left = run_slices(paths, threads, backward)) {
+      for (const int64_t row : *left) backward(row, 0);
+    }
     // The sweep adds up the partial sums, as it does whatever an input broadcasts to.
     Tensors gradients(context.needs_grad.size());
     for (size_t k = 0; k < asked.size(); ++k) {
@@ -183,27 +211,16 @@ class Map final : public Function {
   }
 
  private:
-  class InheritedModes {
-   public:
-    explicit InheritedModes(Modes given) : before_(std::exchange(modes, given)) {}
-    InheritedModes(const InheritedModes&) = delete;
-    InheritedModes& operator=(const InheritedModes&) = delete;
-    ~InheritedModes() { modes = before_; }
-
-   private:
-    Modes before_;
-  };
-
   int dims_of(size_t argument) const { return argument < sliced_ ? leading_.size() : 0; }
 
-  // Runs the first slice under a trace, which notices other tensors and random numbers.
-  bool runs_alone(Call& slice) const {
-    Recorder traced;
-    for (const Tensor& x : slice.arguments) traced.declare(x.storage(), TraceBuffer::Origin::Input);
-    slice.results = f_(slice.arguments);
-    expect_alike(slice.results, slice.results, 0);
-    const auto is_own = [&](const Tensor& x) { return traced.knows(x.storage()); };
-    return traced.refusal().empty() && std::ranges::all_of(slice.results, is_own);
+  std::vector<Rows> room_for(const Tensors& first) const {
+    std::vector<Rows> outputs;
+    const Untraced they_are_not_the_slices;
+    for (const Tensor& x : first) {
+      const Layout layout = Layout::contiguous(joined(leading_, x.shape()));
+      outputs.emplace_back(allocate(layout, x.dtype()), leading_.size());
+    }
+    return outputs;
   }
 
   static void expect_alike(const Tensors& results, const Tensors& first, int64_t row) {
@@ -256,6 +273,10 @@ class Map final : public Function {
     Tensors own;
     for (const Rows& seed : seeds)
       own.push_back(seed.values().defined() ? seed.lend(row) : Tensor());
+    if (is_tracing()) {
+      declare_own(slice.results);
+      declare_own(own);
+    }
     return gradients_of(slice, asked, std::move(own), {.retain_graph = true});
   }
 
@@ -304,7 +325,7 @@ Tensors map(const std::function<Tensors(const Tensors&)>& f, int dims, const Ten
   arguments.insert(arguments.end(), shared.begin(), shared.end());
   expect(std::ranges::all_of(arguments, &Tensor::defined), kOp, "tensors", "an undefined one");
   const auto node = std::make_shared<Map>(f, leading_sizes(dims, inputs), inputs.size());
-  if (is_tracing()) return node->in_turn(arguments);
+  if (is_tracing() || decisions != nullptr) return node->in_turn(arguments);
 
   auto tapes = std::make_unique<Tapes>();
   const std::optional<Tensors> results = node->on_threads(arguments, *tapes);

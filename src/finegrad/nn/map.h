@@ -9,9 +9,10 @@ namespace finegrad {
 // of each of `shared`, and may not write to them. Its results are stacked along the same
 // dimensions. The exception of the first slice that throws reaches the caller.
 //
-// Threads call `f` at the same time, so it should use no tensor but its arguments. If it does on
-// the first slice, or draws random numbers there, all slices run in turn on this thread instead.
-// `f` is kept for a backward that creates a graph.
+// Threads call `f` at the same time. If it, or a custom backward in it, uses another tensor or
+// draws random numbers for any slice, that pass runs in turn on this thread instead. To find that
+// out, `f` may be started more than once for a slice, and its branches must depend only on its
+// arguments. It is kept for a backward that creates a graph.
 Tensors map(const std::function<Tensors(const Tensors&)>& f, int dims, const Tensors& inputs,
             const Tensors& shared = {});
 

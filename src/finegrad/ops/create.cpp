@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "finegrad/ops/decisions.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
@@ -80,8 +81,11 @@ Tensor borrow(void* data, const Layout& layout, DType dtype, std::unique_ptr<Len
   return {Root::make(Storage::borrow(data, dtype, layout->extent, std::move(lender))), layout};
 }
 
+constinit thread_local Decisions* decisions = nullptr;
+
 Array observe(const Tensor& x) {
   if (recorder != nullptr) trace_check(x.view());
+  if (decisions != nullptr) decisions->read(x.view().array());
   return x.view().array();
 }
 

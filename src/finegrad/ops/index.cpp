@@ -1,6 +1,7 @@
 #include "finegrad/ops/index.h"
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/decisions.h"
 #include "finegrad/ops/record.h"
 
 namespace finegrad {
@@ -153,7 +154,7 @@ Positions locate_along(std::string_view op, const Tensor& x, int64_t dim, const 
 // view than to gather. Nothing in a trace, where it is a value, or if it is out of range.
 std::optional<int64_t> only_position(const Tensor& indices, int64_t size) {
   if (is_tracing() || indices.numel() != 1 || !is_integer(indices.dtype())) return std::nullopt;
-  const auto position = indices.item<int64_t>();
+  const auto position = peek(indices).as<int64_t>();
   return position >= 0 && position < size ? std::optional(position) : std::nullopt;
 }
 

@@ -1,6 +1,7 @@
 #include "finegrad/ops/losses.h"
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/ops/decisions.h"
 #include "finegrad/ops/function.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/statistics.h"
@@ -57,7 +58,7 @@ Tensor by_class(std::string_view op, const Tensor& scores, const Tensor& weight)
 Tensor scores_of(const Tensor& scores, const Tensor& classes) {
   const int dim = class_dim(scores);
   if (!is_tracing() && classes.numel() == 1) {
-    if (const auto only = classes.item<int64_t>(); only >= 0) return select(scores, dim, only);
+    if (const auto only = peek(classes).as<int64_t>(); only >= 0) return select(scores, dim, only);
   }
   return squeeze(gather(scores, dim, unsqueeze(classes, dim)), dim);
 }

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "finegrad/ops/create.h"
+#include "finegrad/ops/decisions.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/tensor/error.h"
@@ -93,6 +94,8 @@ Tensor descended(const Tensor& x, const Tensor& view, std::vector<Shadow> shadow
 
 Tensor make_view(const Tensor& x, Layout layout, int64_t delta) {
   Root& root = x.root();
+  if (decisions != nullptr) [[unlikely]]
+    decisions->view(*root.storage);
   if (root.node && !modes.grad_enabled) {
     Ref<Root> alias = Root::make(root.storage);
     alias->kind = Root::Kind::NoGradView;
@@ -152,7 +155,7 @@ Tensor select(const Tensor& x, int64_t dim, const Tensor& index) {
                      " tensor of shape ", index.shape());
   }
   if (recorder == nullptr) {
-    return select(x, dim, Scalar::load(index.view().data(), index.dtype()).as<int64_t>());
+    return select(x, dim, peek(index).as<int64_t>());
   }
   FINEGRAD_NOTE_CALLER();
   const int along = dim_of("index", x, dim);

@@ -1,6 +1,7 @@
 // `map`, and loops over spans.
 #include <omp.h>
 
+#include <atomic>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -120,6 +121,94 @@ TEST(Map, RunsInTurnIfTheFunctionCapturesATensor) {
   EXPECT_EQ(w.grad().item<double>(), 6);
   sum(map([&](const Tensor&) { return w; }, 1, ones({4}))).backward();
   EXPECT_EQ(w.grad().item<double>(), 10);
+}
+
+// Counts the visits to a piece of code that come from other threads than the one that made this.
+struct Strangers {
+  std::thread::id owner = std::this_thread::get_id();
+  std::atomic<int> count = 0;
+  void check() { count += std::this_thread::get_id() != owner ? 1 : 0; }
+};
+
+Tensor counting(int64_t count) { return to(arange(count), DType::Float64).set_requires_grad(); }
+
+TEST(Map, KeepsOtherThreadsFromATensorThatOnlyLaterSlicesCapture) {
+  for (const bool reads_a_number : {false, true}) {
+    const Tensor w = sample_leaf({2}, 1);
+    Strangers strangers;
+    const auto scaled = [&](const Tensor& x) {
+      if (reads_a_number ? x.item<double>() < 50 : static_cast<bool>(x < 50)) return x * 1;
+      strangers.check();
+      return x * w[1];
+    };
+    const Tensor x = counting(300);
+    sum(map(scaled, 1, x)).backward();
+    EXPECT_EQ(strangers.count, 0);
+    expect_close(w.grad()[1], sum(slice(x, 0, 50, 300)));
+    expect_close(x.grad(), where(x < 50, 1, w[1]));
+  }
+}
+
+TEST(Map, KeepsOtherThreadsFromATensorThatABackwardCaptures) {
+  const Tensor slope = sample({}, 1);
+  for (const double from : {0, 50}) {
+    Strangers strangers;
+    const auto f = custom_function(
+        "steep", [](const Tensors& in, Tensors& saved) { return saved = in; },
+        [&](const FunctionContext& context) {
+          if (context.saved[0] < from) return Tensors{context.grads[0]};
+          strangers.check();
+          return Tensors{context.grads[0] * slope};
+        });
+    const Tensor x = counting(300);
+    sum(map(f, 1, {x})[0]).backward();
+    EXPECT_EQ(strangers.count, 0);
+    expect_close(x.grad(), where(x < from, 1, slope));
+  }
+}
+
+TEST(Map, NoticesACapturedTensorThatIsOnlyViewedOrHandedToACustomFunction) {
+  const Tensor w = sample_leaf({2}, 1);
+  const auto first_of_two = custom_function(
+      "first", [](const Tensors& in, Tensors&) { return Tensors{in[0] * 1}; },
+      [](const FunctionContext& context) { return Tensors(2, context.grads[0]); });
+  Strangers strangers;
+  map([&](const Tensor& x) { return strangers.check(), w[0], x; }, 1, counting(30));
+  const auto handed = [&](const Tensor& x) { return strangers.check(), first_of_two({x, w})[0]; };
+  sum(map(handed, 1, sample_leaf({30, 2}, 2))).backward();
+  EXPECT_EQ(strangers.count, 0);
+  expect_close(w.grad(), full({2}, 30, DType::Float64));
+}
+
+TEST(Map, RunsEachArmOfABranchOnSeveralThreadsThroughInnerMapsAndJits) {
+  Strangers strangers[2];
+  auto doubled = jit([](const Tensor& x) { return x * 2; });
+  const auto loss = [&](const Tensor& x) {
+    const bool is_odd = static_cast<bool>(remainder(x, 2) == 1);
+    const Tensor label = to(x > 20, DType::Int64);
+    const Tensor cost = nll_loss(map(neg, 1, expand(x, {2})), label);
+    strangers[is_odd ? 1 : 0].check();
+    return is_odd ? doubled(cost) : cost;
+  };
+  const Tensor x = counting(60);
+  const Tensor y = map(loss, 1, x);
+  expect_close(y, x * (1 + remainder(x, 2)));
+  sum(y).backward();
+  expect_close(x.grad(), 1 + remainder(x, 2));
+  EXPECT_GE(strangers[0].count, 15);
+  EXPECT_GE(strangers[1].count, 15);
+}
+
+TEST(Map, IsRightForAFunctionThatCatchesEveryException) {
+  const auto guarded = [](const Tensor& x) {
+    try {
+      return x < 10 ? x * 2 : x * 3;
+    } catch (...) {
+      return x * 0;
+    }
+  };
+  const Tensor x = counting(30);
+  expect_close(map(guarded, 1, x), where(x < 10, x * 2, x * 3));
 }
 
 // The running sum of each row, or with `reversed` from its end.
