@@ -137,7 +137,7 @@ void Sweep::run_plain_rule(int32_t position, Node& node) {
   run_rule(position, node, history_.operands(history_.entries()[position]).data());
 }
 
-std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
+void Sweep::seed_all(std::span<const Tensor> seeds) {
   if (!seeds.empty() && seeds.size() != outputs_.size()) {
     fail("grad: expected a seed for each of ", outputs_.size(), " outputs, got ", seeds.size());
   }
@@ -151,6 +151,10 @@ std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
       fail("grad: an output of shape ", output.shape(), " needs a seed; only one element gets 1");
     }
   }
+}
+
+std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
+  seed_all(seeds);
   visit(history_.sequence());
   return std::move(results_);
 }

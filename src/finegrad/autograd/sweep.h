@@ -40,6 +40,21 @@ class Sweep {
   // The gradient that has reached one of `asked`, or an undefined tensor. It does not flow on.
   Tensor withdraw(size_t asked);
 
+  // A sweep for leaves may instead run in two halves. The first gives the gradients of those asked
+  // before `first_late`, and leaves to the second whatever work only the others need. Each half
+  // gives a tensor for all that were asked, undefined for those of the other half.
+  std::vector<Tensor> run_first_half(std::span<const Tensor> seeds, size_t first_late);
+  std::vector<Tensor> run_second_half();
+
+  // A gradient that waits for a node's rule, or values that the rule will read.
+  struct Held {
+    const Node* reader;
+    View view;
+    bool is_gradient;
+  };
+  // All that the second half will read.
+  std::vector<Held> held() const;
+
  private:
   // What is done with a slot's gradient before it flows on.
   struct Watch {
@@ -64,9 +79,13 @@ class Sweep {
   };
 
   void connect();
+  void seed_all(std::span<const Tensor> seeds);
   void visit(std::span<const int32_t> sequence);
   void run_rule(int32_t position, Node& node, const int32_t* targets);
   void run_plain_rule(int32_t position, Node& node);
+
+  std::vector<bool> find_early(size_t first_late);
+  bool postpones(int32_t position, const std::vector<bool>& later);
 
   int32_t add_slot();
   void watch(int32_t position, const Edge& edge, std::optional<size_t> result);
@@ -97,6 +116,7 @@ class Sweep {
 
   std::vector<int32_t> stages_;   // of each node
   std::vector<int32_t> waiting_;  // the nodes that are yet to run, the next one last
+  std::vector<Node*> postponed_;  // those of them that ran in part in the first half
   std::unordered_map<size_t, const Watch*> watch_of_;
   size_t first_sink_ = std::numeric_limits<size_t>::max();
 };

@@ -23,6 +23,7 @@ class ConvolutionPass final : public PackedRoutine, public Function {
 
   std::string_view name() const override { return "conv2d"; }
   int64_t work() const override { return convolution_.work(); }
+  bool is_separable() const override { return true; }
   Part operand(size_t i) const { return static_cast<Part>((wanted_ + 1 + i) % 3); }
 
   Tensors backward(const FunctionContext& context) override {

@@ -2,7 +2,7 @@
 
 #include "finegrad/kernels/rows.h"
 #include "finegrad/kernels/threads.h"
-#include "finegrad/ops/backward.h"
+#include "finegrad/ops/postponing.h"
 #include "finegrad/tensor/storage_block.h"
 
 namespace finegrad {
@@ -141,5 +141,21 @@ template <int kOperand>
 }  // namespace
 
 constinit const Rule kElementwise{"elementwise", elementwise_backward};
+
+void keep_for_operand(Node& elementwise, size_t operand) {
+  const uint8_t reads = elementwise.reads & kDerivativeReads[elementwise.code][operand];
+  const std::span<Saved> saved = elementwise.saved();
+  size_t kept = 0;
+  for (const uint8_t which : {Reads::kX, Reads::kY, Reads::kResult}) {
+    if ((reads & which) == 0) continue;
+    const Saved& from = saved[saved_index(elementwise, which)];
+    Saved& to = saved[kept++];
+    if (&from == &to) continue;
+    to.clear();
+    to.hold(from.storage.get(), from.layout, from.offset);
+  }
+  for (Saved& unread : saved.subspan(kept)) unread.clear();
+  elementwise.reads = reads;
+}
 
 }  // namespace finegrad

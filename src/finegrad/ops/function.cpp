@@ -2,8 +2,8 @@
 // each output that hands its gradient to the hub.
 #include "finegrad/ops/function.h"
 
-#include "finegrad/ops/backward.h"
 #include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/postponing.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
 #include "finegrad/tensor/pool_vector.h"
@@ -56,14 +56,16 @@ PoolVector<Tensor> unpack(const Backward& b, const FunctionCall& call) {
   return saved;
 }
 
-void hub_backward(Backward& b) {
+// `backward(function, context)` gives the gradients.
+template <class F>
+void run_hub(Backward& b, const F& backward) {
   const auto& call = *static_cast<const FunctionCall*>(b.node.payload());
   const std::vector<Tensor> grads = std::move(b.sweep.parcels.extract(b.slot).mapped());
   std::vector<bool> needs_grad(b.node.edge_count);
   for (size_t i = 0; i < needs_grad.size(); ++i) needs_grad[i] = b.wants(i);
 
   const std::vector<Tensor> results =
-      call.function->backward({grads, unpack(b, call), needs_grad, b.node.edges()});
+      backward(*call.function, {grads, unpack(b, call), needs_grad, b.node.edges()});
   if (results.size() != needs_grad.size()) {
     fail(call.function->name(), ": backward returned ", results.size(), " gradients for ",
          needs_grad.size(), " inputs");
@@ -77,6 +79,12 @@ void hub_backward(Backward& b) {
     }
     b.add(i, results[i]);
   }
+}
+
+void hub_backward(Backward& b) {
+  run_hub(b, [](Function& function, const FunctionContext& context) {
+    return function.backward(context);
+  });
 }
 constexpr Rule kHub{"a custom function", hub_backward};
 
@@ -109,6 +117,44 @@ class Callables final : public Function {
 };
 
 }  // namespace
+
+Tensors Function::first_half(const FunctionContext& context, const std::vector<bool>& later,
+                             Postponed& rest) {
+  if (!is_separable()) return backward(context);
+  rest.kept.assign(context.grads.begin(), context.grads.end());
+  rest.finish = [this](const FunctionContext& others) { return backward(others); };
+  std::vector<bool> now = context.needs_grad;
+  for (size_t i = 0; i < now.size(); ++i) now[i] = now[i] && !later[i];
+  return backward({context.grads, context.saved, now, context.edges});
+}
+
+Function* function_of(const Node& node) {
+  if (node.rule != &kHub) return nullptr;
+  return static_cast<const FunctionCall*>(node.payload())->function.get();
+}
+
+std::shared_ptr<Payload> with_function(const Payload& call, std::shared_ptr<Function> function) {
+  auto other = std::make_shared<FunctionCall>(static_cast<const FunctionCall&>(call));
+  other->function = std::move(function);
+  return other;
+}
+
+// The hub gets what is left as its function, and what was kept as its parcel.
+bool run_function_half(Backward& b, const std::vector<bool>& later) {
+  Postponed rest;
+  run_hub(b, [&](Function& function, const FunctionContext& context) {
+    return function.first_half(context, later, rest);
+  });
+  if (!rest.finish) return false;
+  std::shared_ptr<Payload>& call = b.node.extras->payload;
+  const auto finish = [keeps_alive = call, finish = std::move(rest.finish)](
+                          const FunctionContext& context) { return finish(context); };
+  call = with_function(*call,
+                       std::make_shared<Callables>(std::string(function_of(b.node)->name()), finish));
+  for (const size_t i : rest.unread) b.node.saved()[i].clear();
+  b.sweep.parcels[b.slot] = std::move(rest.kept);
+  return true;
+}
 
 std::vector<Tensor> record_function(std::shared_ptr<Function> function,
                                     std::span<const Tensor> inputs, std::span<const Tensor> outputs,

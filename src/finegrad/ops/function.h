@@ -21,12 +21,29 @@ struct FunctionContext {
   std::span<const Edge> edges = {};
 };
 
+using Tensors = std::vector<Tensor>;
+
+// What is left of a backward that has given some of its gradients.
+struct Postponed {
+  // Gives the others. The context's `grads` are the tensors in `kept`.
+  std::function<Tensors(const FunctionContext&)> finish;
+  Tensors kept;
+  std::vector<size_t> unread;  // the saved tensors that `finish` can do without
+};
+
 // A plan keeps a function and uses it for later calls, so tensors belong in `saved`, not in here.
 class Function : public Payload {
  public:
   virtual std::string_view name() const = 0;
   // One gradient for each input, undefined for none, in any shape that the input broadcasts to.
   virtual std::vector<Tensor> backward(const FunctionContext& context) = 0;
+
+  // Whether asking for some gradients now and for the others later repeats no work.
+  virtual bool is_separable() const { return false; }
+  // For split passes: `backward`, of whose gradients those marked `later` may wait. If they do, it
+  // fills `rest`. By default they wait if the function is separable.
+  virtual Tensors first_half(const FunctionContext& context, const std::vector<bool>& later,
+                             Postponed& rest);
 };
 
 // Returns `outputs` with a history that leads through `function` to `inputs`, if gradients are on
@@ -36,8 +53,6 @@ class Function : public Payload {
 std::vector<Tensor> record_function(std::shared_ptr<Function> function,
                                     std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                                     std::span<const Tensor> saved);
-
-using Tensors = std::vector<Tensor>;
 
 // A differentiable function from two callables. `forward(inputs, saved)` runs without gradients,
 // and appends to `saved` what `backward` will read.

@@ -1,7 +1,7 @@
 #include "finegrad/ops/matmul.h"
 
-#include "finegrad/ops/backward.h"
 #include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/postponing.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
 
@@ -123,7 +123,6 @@ void product_backward(Backward& b) {
   }
   if (b.node.edge_count > kBias && b.wants(kBias)) b.add(kBias, b.grad());
 }
-constexpr Rule kProduct{"matmul", product_backward};
 
 // Vectors, matrices, or stacks of the same leading shape. `bias` is a row, or undefined.
 Tensor product(const Tensor& a, const Tensor& b, bool turned = false, const Tensor& bias = {}) {
@@ -181,6 +180,8 @@ Tensor stretch(const Tensor& x, Dims batch) {
 }
 
 }  // namespace
+
+constinit const Rule kProduct{"matmul", product_backward};
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   FINEGRAD_NOTE_CALLER();

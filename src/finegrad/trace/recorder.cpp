@@ -16,13 +16,18 @@ void refuse_replay(std::string_view reason) {
   if (recorder != nullptr) recorder->refuse(reason);
 }
 
-Recorder::Recorder() : number_(++last_trace), outer_(std::exchange(recorder, this)) {}
+Recorder::Recorder(Purpose purpose)
+    : number_(++last_trace), outer_(std::exchange(recorder, this)), purpose_(purpose) {}
 
 void Recorder::stop() {
   if (std::exchange(active_, false)) recorder = outer_;
 }
 
 void Recorder::refuse(std::string_view reason) {
+  if (purpose_ == Purpose::Replay) drop(reason);
+}
+
+void Recorder::drop(std::string_view reason) {
   if (!refusal_.empty()) return;
   refusal_ = reason;
   trace_ = {};
@@ -43,6 +48,8 @@ void Recorder::declare(Storage& storage, TraceBuffer::Origin origin) {
 }
 
 Id Recorder::buffer_of(const Storage& storage) {
+  if (purpose_ == Purpose::Listing && !knows(storage))
+    declare(const_cast<Storage&>(storage), TraceBuffer::Origin::Input);
   if (knows(storage)) return storage.buffer;
   refuse("it uses a tensor that is neither one of its inputs nor made by it");
   return kNoId;
@@ -73,7 +80,7 @@ Access Recorder::access(const View& view, const Dims& shape, const View* offsets
 void Recorder::add(Instruction instruction, std::span<const Access> outputs,
                    std::span<const Access> inputs) {
   if (trace_.instructions.size() == kMaxInstructions) {
-    refuse("its trace is longer than the cap of " + std::to_string(kMaxInstructions) + " ops");
+    drop("its trace is longer than the cap of " + std::to_string(kMaxInstructions) + " ops");
   }
   if (!refusal_.empty()) return;
   // How many copies a place makes varies from visit to visit, so they do not advance the site.

@@ -15,8 +15,11 @@ inline constexpr size_t kMaxInstructions = 16'000'000;
 
 class Recorder {
  public:
+  // A trace that is only to be shown takes any storage as an input, and only its length ends it.
+  enum class Purpose : uint8_t { Replay, Listing };
+
   // Becomes this thread's recorder until `stop`.
-  Recorder();
+  explicit Recorder(Purpose purpose = Purpose::Replay);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder() { stop(); }
@@ -80,12 +83,14 @@ class Recorder {
     place_ = static_cast<uint32_t>(place);
     site_ = static_cast<uint32_t>(hash_of(place, context_));
   }
+  void drop(std::string_view reason);
   Id shift_buffer(const Shift& shift) { return shift.amount ? buffer_of(*shift.amount) : kNoId; }
 
   Trace trace_;
   std::string refusal_;
   uint64_t number_;
   Recorder* outer_;
+  Purpose purpose_;
   bool active_ = true;
   int64_t input_count_ = 0;
   uint32_t site_ = 0;
