@@ -7,6 +7,8 @@
 
 #include "native/call/state.h"
 
+#include "finegrad/trace/portable.h"
+
 namespace finegrad::python {
 namespace {
 
@@ -55,6 +57,7 @@ std::string current_place() {
 }  // namespace
 
 void mark_site() {
+  if (!modes.grad_enabled) ++Portable::stopped_gradients;
   uint64_t site = 0;
   for_each_frame([&](PyFrameObject* frame, const PyCodeObject* code) {
     site = hash_mix(hash_mix(site, reinterpret_cast<uintptr_t>(code)), instruction_of(frame));

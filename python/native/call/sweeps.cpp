@@ -4,6 +4,7 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/function.h"
+#include "finegrad/trace/portable.h"
 #include "native/call/fallback.h"
 #include "native/call/state.h"
 
@@ -41,6 +42,7 @@ std::optional<Start> start_of(const Arguments& arguments, size_t seeds_at, const
   if (!outputs || (!given.empty() && given.size() != outputs->size())) return std::nullopt;
   given.resize(outputs->size(), Py_None);
   const bool create_graph = flag(arguments, seeds_at + 2, "create_graph", false);
+  if (!create_graph) ++Portable::stopped_gradients;
   Start start{std::move(*outputs),
               {},
               {flag(arguments, seeds_at + 1, "retain_graph", create_graph), create_graph}};

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "finegrad/trace/portable.h"
 #include "native/call/regions.h"
 #include "native/replay/lazy_recording.h"
 #include "native/tensor/convert.h"
@@ -82,6 +83,9 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   Reason& refusal = recorded.refusal;
   refusal = survey.refusal ? survey.refusal : plan->take_inputs(call, survey, inputs);
 
+  const Portable portable(passes.portable);
+  std::optional<Regions::Scope> no_regions;
+  if (passes.portable) no_regions.emplace(nullptr);
   std::optional<Recording> recording;
   if (!refusal) recording.emplace(inputs);
   const int64_t custom_nodes = Regions::custom_nodes;

@@ -6,6 +6,7 @@
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/plan/compile.h"
+#include "finegrad/trace/portable.h"
 
 namespace finegrad {
 namespace {
@@ -85,6 +86,7 @@ Tensors ReplayedBackward::trace(Plan& plan, const FunctionContext& context) {
   plan::Request request;
   request.is_reverse_sweep = true;
   request.first_output = plan::kFirstInput + static_cast<Id>(context.saved.size());
+  const Portable portable(options_.passes.portable);
   Recorder traced;
   for (size_t i = 0; i < values.size(); ++i) {
     const SavedBuffer& buffer = buffers_[i];

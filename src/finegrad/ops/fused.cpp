@@ -7,6 +7,7 @@
 #include "finegrad/kernels/arrays.h"
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/compose.h"
+#include "finegrad/trace/portable.h"
 
 namespace finegrad {
 namespace {
@@ -147,6 +148,7 @@ std::optional<DimRange> range_of(const Dims& dims, int rank) {
 }
 
 bool can_fuse(const Tensor& x) {
+  if (is_tracing() && Portable::current()) return false;
   return x.numel() >= (is_tracing() ? kSmallestTraced : 1) && is_floating(x.dtype()) &&
          !x.layout()->shift.amount;
 }

@@ -38,9 +38,10 @@ double polygamma(int n, double x) {
 // The derivative of some order of lgamma.
 class Gamma final : public Routine {
  public:
-  explicit Gamma(int order) : order_(order) {}
+  explicit Gamma(int order)
+      : order_(order), name_(order == 0 ? "lgamma" : "polygamma " + std::to_string(order - 1)) {}
 
-  std::string_view name() const override { return "lgamma"; }
+  std::string_view name() const override { return name_; }
 
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
     std::vector<double> values = read_elements<double>(inputs[0]);
@@ -54,6 +55,7 @@ class Gamma final : public Routine {
 
  private:
   int order_;
+  std::string name_;
 };
 
 Tensor gamma_derivative(const Tensor& x, int order);

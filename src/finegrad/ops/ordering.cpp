@@ -17,7 +17,9 @@ class Picker final : public Routine {
   Picker(Kind kind, bool descending) : kind_(kind), descending_(descending) {}
 
   std::string_view name() const override {
-    return kind_ == kSorted ? "argsort" : kind_ == kTop ? "topk" : "running extreme";
+    constexpr std::string_view kNames[][2] = {
+        {"argsort", "argsort descending"}, {"topk smallest", "topk"}, {"cummin", "cummax"}};
+    return kNames[kind_][descending_ ? 1 : 0];
   }
 
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {

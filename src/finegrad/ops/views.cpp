@@ -8,6 +8,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/trace/portable.h"
 
 namespace finegrad {
 namespace {
@@ -99,6 +100,7 @@ Tensor make_view(const Tensor& x, Layout layout, int64_t delta) {
   if (root.node && !modes.grad_enabled) {
     Ref<Root> alias = Root::make(root.storage);
     alias->kind = Root::Kind::NoGradView;
+    ++Portable::stopped_gradients;
     return {std::move(alias), std::move(layout), x.offset() + delta};
   }
   uint32_t& serial = root.storage->views;
@@ -329,6 +331,7 @@ std::vector<Tensor> split(const Tensor& x, std::span<const int64_t> sizes, int64
 }
 
 Tensor detach(const Tensor& x, Root::Kind kind) {
+  if (x.requires_grad()) ++Portable::stopped_gradients;
   Ref<Root> alias = Root::make(Ref(&x.storage()));
   alias->kind = x.root().kind == Root::Kind::Unversioned ? Root::Kind::Unversioned : kind;
   return {std::move(alias), x.layout(), x.offset()};

@@ -37,6 +37,7 @@ void describe_memory(Graph& graph, const Request& request, Program& program) {
 
 std::shared_ptr<const Program> compile(Trace trace, Request request, const Passes& passes) {
   auto program = std::make_shared<Program>();
+  if (passes.portable) program->source = std::make_shared<Source>(Source{trace, request});
   for (const Id buffer : request.outputs) {
     program->outputs.push_back({trace.buffers[buffer].dtype, trace.buffers[buffer].size});
   }

@@ -22,6 +22,12 @@ struct Request {
   bool is_reverse_sweep = false;
 };
 
+// What a program was compiled from.
+struct Source {
+  Trace trace;
+  Request request;
+};
+
 // Takes time linear in the trace.
 std::shared_ptr<const Program> compile(Trace trace, Request request, const Passes& passes);
 

@@ -9,6 +9,9 @@ struct Passes {
   bool fuse = true;     // elementwise chains run tile by tile
   bool batch = true;    // like ops run as the lanes of one step
   bool lay_out = true;  // lanes may be innermost in memory, and memory is reused
+
+  // Not a pass: traces are `Portable`, and each program keeps its source.
+  bool portable = false;
 };
 
 }  // namespace finegrad

@@ -200,6 +200,8 @@ struct Transfer {
   Location location;
 };
 
+struct Source;
+
 struct Program {
   struct Output {
     DType dtype;
@@ -235,6 +237,7 @@ struct Program {
   int64_t work = 0;
   bool has_effects = false;
   std::vector<Tally> tallies;
+  std::shared_ptr<const Source> source;  // only under `Passes::portable`
 };
 
 // The steps, one a line.

@@ -13,7 +13,7 @@ namespace {
 // Everything but offsets and which values they are: those are lane data.
 class Signatures {
  public:
-  explicit Signatures(const Graph& graph) : graph_(graph) {}
+  Signatures(const Graph& graph, bool for_cache) : graph_(graph), for_cache_(for_cache) {}
 
   size_t count() const { return examples_.size(); }
 
@@ -21,7 +21,7 @@ class Signatures {
     const Task& task = graph_.tasks[at];
     const auto fresh = static_cast<Id>(examples_.size());
     Id id = fresh;
-    if (task.write != Write::Store || task.outputs == 0 ||
+    if (!for_cache_ || task.write != Write::Store || task.outputs == 0 ||
         graph_.pattern(graph_.all(task)[0].data).numel() <= kLargestLane) {
       uint64_t hash = hash_of(task.site, task.detail, task.write);
       for (const Operand& operand : graph_.all(task)) {
@@ -54,18 +54,20 @@ class Signatures {
   }
 
   const Graph& graph_;
+  bool for_cache_;
   IdTable ids_;
   std::vector<Id> examples_;
 };
 
 class Scheduler {
  public:
-  Scheduler(const Graph& graph, Dependences order)
+  Scheduler(const Graph& graph, Dependences order, bool for_cache)
       : graph_(graph),
+        for_cache_(for_cache),
         tasks_(static_cast<Id>(graph.tasks.size())),
         depth_(std::move(order.depth)),
         waiting_(depth_.size()) {
-    Signatures signatures(graph);
+    Signatures signatures(graph, for_cache);
     signature_.reserve(tasks_);
     for (Id task = 0; task < tasks_; ++task) signature_.push_back(signatures.of(task));
     groups_.resize(signatures.count());
@@ -92,7 +94,7 @@ class Scheduler {
     for (Id task = 0; task < tasks_; ++task) ++waiting_[task];
     Schedule steps;
     Id task = 0;
-    for (const Id end : find_windows(graph_)) {
+    for (const Id end : for_cache_ ? find_windows(graph_) : std::vector{tasks_}) {
       for (; task < end; ++task) {
         if (--waiting_[task] == 0) make_ready(task);
       }
@@ -191,6 +193,7 @@ class Scheduler {
   }
 
   const Graph& graph_;
+  bool for_cache_;
   Id tasks_;
   std::vector<Id> depth_, waiting_, signature_, component_, changed_, finished_;
   Digraph strict_{0, {}}, weak_{0, {}};
@@ -216,8 +219,8 @@ bool sums_may_meet(const Graph& graph, const Batch& batch) {
   return std::ranges::adjacent_find(starts, collide) != starts.end();
 }
 
-Schedule schedule(const Graph& graph, bool batch, bool reverse) {
-  if (batch) return Scheduler(graph, find_dependences(graph)).run(reverse);
+Schedule schedule(const Graph& graph, bool batch, bool reverse, bool for_cache) {
+  if (batch) return Scheduler(graph, find_dependences(graph), for_cache).run(reverse);
   Schedule steps(graph.tasks.size());
   for (Id task = 0; task < steps.size(); ++task) steps[task].lanes = {task};
   return steps;

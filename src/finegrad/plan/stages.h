@@ -29,8 +29,9 @@ void stage_inputs(Builder& builder);
 void fuse(Graph& graph, bool merge);
 
 // Batches like tasks, if `batch`. With `reverse`, lanes that are free to are put last first, which
-// lines a reverse sweep's lanes up with those of its forward plan.
-Schedule schedule(const Graph& graph, bool batch, bool reverse);
+// lines a reverse sweep's lanes up with those of its forward plan. Without `for_cache`, batches are
+// as wide as they can be.
+Schedule schedule(const Graph& graph, bool batch, bool reverse, bool for_cache = true);
 // Whether two lanes may add to the same element.
 bool sums_may_meet(const Graph& graph, const Batch& batch);
 

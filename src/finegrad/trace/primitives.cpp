@@ -26,7 +26,11 @@ void fill(const Array& out, Scalar value) {
 class Reduction final : public Routine {
  public:
   explicit Reduction(Write write) : write_(write) {}
-  std::string_view name() const override { return "reduce"; }
+  std::string_view name() const override {
+    constexpr std::string_view kNames[] = {
+        "", "reduce sum", "reduce sum", "reduce prod", "reduce amax", "reduce amin"};
+    return kNames[static_cast<int>(write_)];
+  }
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
     fill(outputs[0], identity_of(write_, outputs[0].dtype));
     kernels::combine(write_, outputs[0], inputs[0]);
