@@ -1,6 +1,7 @@
 """Runs fine-grained PyTorch loops, forward and backward, at vectorised speed."""
 
+from finegrad._dag import DagNet
 from finegrad._explain import Explanation, explain
 from finegrad._jit import jit
 
-__all__ = ["Explanation", "explain", "jit"]
+__all__ = ["DagNet", "Explanation", "explain", "jit"]

@@ -1,6 +1,7 @@
 // The extension module `finegrad._native`.
 #include "native/call/call.h"
 #include "native/call/python_api.h"
+#include "native/dag/dag.h"
 #include "native/ops/dispatch.h"
 #include "native/replay/replay.h"
 #include "native/tensor/lazy_number.h"
@@ -19,5 +20,7 @@ NB_MODULE(_native, module) {
   bind_lazy_numbers(module);
   bind_ops(module);
   bind_call(module);
+  bind_wiring(module);
+  bind_dag_calls(module);
   bind_replay(module);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "finegrad/autograd/grad.h"
+#include "finegrad/dag/dag_net.h"
 #include "finegrad/io/safetensors.h"
 #include "finegrad/jit/jit.h"
 #include "finegrad/nn/gradcheck.h"

@@ -19,6 +19,7 @@ LAYERS = [
     "region",
     "io",
     "nn",
+    "dag",
     "track",
 ]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)', re.MULTILINE)

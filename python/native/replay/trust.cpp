@@ -6,6 +6,7 @@
 #include <cstring>
 #include <string>
 
+#include "native/dag/dag.h"
 #include "native/ops/dispatch.h"
 
 namespace finegrad::python {
@@ -133,8 +134,9 @@ bool is_numpy_value(PyTypeObject* type) {
 bool is_value(PyObject* object, int depth) {
   PyTypeObject* type = Py_TYPE(object);
   if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyUnicode_Type ||
-      type == &PyBool_Type || type == &PyBytes_Type || type == &PyCode_Type || object == Py_None ||
-      object == Py_Ellipsis || object == Py_NotImplemented) {
+      type == &PyBool_Type || type == &PyBytes_Type || type == &PyCode_Type ||
+      type == wiring_type || object == Py_None || object == Py_Ellipsis ||
+      object == Py_NotImplemented) {
     return true;
   }
   if (type == &PyList_Type || type == &PyDict_Type || depth == 0) return false;
@@ -166,7 +168,11 @@ std::string_view text_of(PyObject* string) {
 
 Author author_of(PyCodeObject* code) {
   const std::string_view file = text_of(code->co_filename);
-  if (!inside(file, folders.finegrad).empty()) return Author::Finegrad;
+  if (const std::string_view own = inside(file, folders.finegrad); !own.empty()) {
+    // A DagNet is part of the model: its call reads state, and its other files may do anything.
+    if (own == "_dag.py") return Author::Library;
+    return own.starts_with("_dag") || own == "_neat.py" ? Author::User : Author::Finegrad;
+  }
   const std::string_view in_torch = inside(file, folders.torch);
   const bool trusted =
       lists(kTorchFiles, in_torch) || lists(kTorchFolders, before_last(in_torch, '/')) ||
@@ -283,7 +289,7 @@ bool same_value(PyObject* a, PyObject* b) {
     return std::equal(items, items + PyTuple_GET_SIZE(a), others, others + PyTuple_GET_SIZE(b),
                       same_value);
   }
-  if (type == &PyCode_Type || !is_value(a) || !is_value(b)) return false;
+  if (type == &PyCode_Type || type == wiring_type || !is_value(a) || !is_value(b)) return false;
   // How NumPy prints a number depends on its settings.
   if (is_numpy_value(type)) {
     const auto state = [](nb::handle x) {

@@ -2,6 +2,7 @@
 #include "finegrad/kernels/rows.h"
 
 #include "finegrad/kernels/lines.h"
+#include "finegrad/kernels/neurons.h"
 #include "finegrad/kernels/row_arithmetic.h"
 #include "finegrad/kernels/simd/targets.h"
 #include "finegrad/tensor/error.h"
@@ -24,6 +25,9 @@ namespace {
   install_products();
   install_lines();
   install_row_arithmetic();
+  install_neuron_sums();
+  install_neuron_aggregations();
+  install_neuron_activations();
 }
 
 }  // namespace

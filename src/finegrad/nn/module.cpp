@@ -51,20 +51,54 @@ void Members::operator()(const std::string& name, Module& child) {
   prefix_.resize(length);
 }
 
+void Members::operator()(Structure& structure) { structures_.emplace_back(prefix_, &structure); }
+
+uint64_t Module::revision() const {
+  constexpr uint64_t kMixer = 0x9e3779b97f4a7c15;
+  uint64_t all = 0;
+  const Members own(*this);
+  for (const auto& [prefix, structure] : own.structures_)
+    all = all * kMixer + structure->revision();
+  return all;
+}
+
 Tensors Module::parameters() const { return Members(*this).parameters_; }
 
 NamedTensors Module::state_dict() const {
   NamedTensors state;
   const Members own(*this);
-  for (const Members::Entry& entry : own.entries_) {
-    if (!state.emplace(entry.name, *entry.member).second) {
-      fail("state_dict: two members are named \"", entry.name, "\"; rename one");
+  const auto add = [&](const std::string& name, const Tensor& value) {
+    if (!state.emplace(name, value).second) {
+      fail("state_dict: two members are named \"", name, "\"; rename one");
     }
+  };
+  for (const Members::Entry& entry : own.entries_) add(entry.name, *entry.member);
+  for (const auto& [prefix, structure] : own.structures_) {
+    for (const auto& [name, value] : structure->describe()) add(prefix + name, value);
   }
   return state;
 }
 
 void Module::load_state_dict(const NamedTensors& state) {
+  std::vector<std::function<void()>> undoings;
+  try {
+    const Members own(*this);
+    for (const auto& [prefix, structure] : own.structures_) {
+      NamedTensors part;
+      for (auto at = state.lower_bound(prefix); at != state.end() && at->first.starts_with(prefix);
+           ++at) {
+        part.emplace(at->first.substr(prefix.size()), at->second);
+      }
+      undoings.push_back(structure->restore(part));
+    }
+    load_parameters(state);
+  } catch (...) {
+    for (; !undoings.empty(); undoings.pop_back()) undoings.back()();
+    throw;
+  }
+}
+
+void Module::load_parameters(const NamedTensors& state) {
   const NoGrad no_grad;
   const NamedTensors known = state_dict();
   for (const auto& [name, value] : state) {

@@ -10,11 +10,27 @@ namespace nn {
 
 class Module;
 
+// What a module has besides its parameters that can change what it computes, such as a wiring.
+class Structure {
+ public:
+  // Its entries of the module's `state_dict`.
+  virtual NamedTensors describe() const = 0;
+  // Becomes what those entries describe, and resizes the module's parameters to fit. Returns what
+  // undoes that, or throws and changes nothing.
+  virtual std::function<void()> restore(const NamedTensors& state) = 0;
+  // Differs after each change, so that no earlier plan is replayed.
+  virtual uint64_t revision() const = 0;
+
+ protected:
+  ~Structure() = default;
+};
+
 // Collects what a module names. An undefined tensor is left out.
 class Members {
  public:
   void operator()(const std::string& name, Tensor& tensor);
   void operator()(const std::string& name, Module& child);
+  void operator()(Structure& structure);
 
  private:
   friend class Module;
@@ -29,6 +45,7 @@ class Members {
   std::string prefix_;
   std::vector<Entry> entries_;
   Tensors parameters_;
+  std::vector<std::pair<std::string, Structure*>> structures_;  // with their prefixes
 };
 
 // A copy of a module shares its tensors, which is how to tie weights.
@@ -43,9 +60,12 @@ class Module {
   // Writes `state` into the parameters, converting between floating-point dtypes. If a name is
   // missing or unknown, or a value does not fit, it throws and changes nothing.
   void load_state_dict(const NamedTensors& state);
+  // Differs after each change to a `Structure` within it.
+  uint64_t revision() const;
 
  private:
   friend class Members;
+  void load_parameters(const NamedTensors& state);
   // Calls `add(name, member)` for each tensor and each child module, and does nothing else.
   virtual void members(Members& add) = 0;
 };
@@ -73,7 +93,8 @@ class JittedModule {
     F function;
 
     template <class... Arguments>
-    auto operator()(const Tensors& parameters, const Arguments&... arguments) const {
+    auto operator()(const Tensors& parameters, uint64_t /*revision*/,
+                    const Arguments&... arguments) const {
       const Substitution scope(*module, parameters);
       return function(arguments...);
     }
@@ -85,7 +106,7 @@ class JittedModule {
 
   template <class... Arguments>
   auto operator()(const Arguments&... arguments) {
-    return jitted_(module_->parameters(), arguments...);
+    return jitted_(module_->parameters(), module_->revision(), arguments...);
   }
   bool replayed() const { return jitted_.replayed(); }
   const std::string& reason() const { return jitted_.reason(); }
@@ -98,7 +119,7 @@ class JittedModule {
 }  // namespace nn
 
 // `jit` for a function that refers to `module`, whose parameters then count as arguments. The
-// module must outlive the result, and nothing in it but its parameters may change.
+// module must outlive the result, and nothing in it may change but its parameters and structures.
 template <class F>
 nn::JittedModule<F> jit(nn::Module& module, F function) {
   return {module, std::move(function)};

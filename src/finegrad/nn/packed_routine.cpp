@@ -6,6 +6,11 @@
 namespace finegrad {
 
 void PackedRoutine::run(std::span<const Array> outputs, std::span<const Array> inputs) const {
+  const auto is_packed = [](const Array& array) { return array.layout->contiguous; };
+  if (fills_outputs() && std::ranges::all_of(outputs, is_packed) &&
+      std::ranges::all_of(inputs, is_packed)) {
+    return run_packed(outputs, inputs);
+  }
   PoolVector<std::pair<Ref<Storage>, Layout>> copies;
   PoolVector<Array> packed;
   const auto pack = [&](const Array& array) {
@@ -18,6 +23,7 @@ void PackedRoutine::run(std::span<const Array> outputs, std::span<const Array> i
   };
   for (const Array& output : outputs) {
     pack(output);
+    if (fills_outputs()) continue;
     std::fill_n(packed.back().data, output.layout->numel * size_of(output.dtype), std::byte{});
   }
   for (const Array& input : inputs) {

@@ -11,6 +11,8 @@ class PackedRoutine : public Routine {
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const final;
 
  private:
+  // Whether it has no use for the zeros in its outputs.
+  virtual bool fills_outputs() const { return false; }
   // Every array is contiguous, and the outputs hold zeros.
   virtual void run_packed(std::span<const Array> outputs, std::span<const Array> inputs) const = 0;
 };

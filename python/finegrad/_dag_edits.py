@@ -1,0 +1,220 @@
+"""Makes a DagNet's parameters, and moves them and their optimizer's state to another wiring."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer, Rprop
+
+from finegrad._native import Wiring
+
+if TYPE_CHECKING:
+    from finegrad._dag import DagNet
+
+Values = Tensor | Sequence[float] | float
+WIRING_KEYS = ("sizes", "edges", "functions", "response")
+
+
+class Origins(NamedTuple):
+    """For each edge and each unit after an edit, its position before; -1 if it is new."""
+
+    edges: Tensor
+    units: Tensor
+
+
+def whole(op: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{op}: expected an integer for {name}, got {value!r}.")
+    if abs(number := operator.index(value)) >> 62:
+        raise ValueError(f"{op}: {name} is out of range, at {number}.")
+    return number
+
+
+def plain(given: Any) -> Any:
+    """A tensor in place of an array of numbers."""
+    if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
+        return torch.tensor(
+            given.astype(np.int64 if given.dtype.kind in "iu" else given.dtype.type)
+        )
+    return given
+
+
+def listed(given: Any) -> Any:
+    return given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+
+
+def _values(op: str, name: str, given: Values, count: int, like: Tensor) -> Tensor:
+    values = torch.as_tensor(plain(given), dtype=like.dtype, device=like.device).detach()
+    if values.shape not in ((), (count,)):
+        raise ValueError(f"{op}: expected one {name} or {count}, got shape {list(values.shape)}.")
+    return values.expand(count).clone()
+
+
+def draw_weights(wiring: Wiring, like: Tensor) -> Tensor:
+    spreads = wiring.initial_spreads().to(like.dtype).to(like.device)
+    return torch.randn_like(spreads) * spreads
+
+
+def parameters(
+    wiring: Wiring,
+    weight: Values | None,
+    bias: Values | None,
+    device: torch.device | str | None,
+    dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    """A tensor given as `weight` supplies the dtype and the device that are not."""
+    if isinstance(weight, Tensor):
+        device = weight.device if device is None else device
+        dtype = weight.dtype if dtype is None and weight.is_floating_point() else dtype
+    like = torch.empty(0, device=device, dtype=dtype)
+    if not like.is_floating_point():
+        raise TypeError(f"DagNet: expected a floating-point dtype, got {dtype}.")
+    weight = draw_weights(wiring, like) if weight is None else weight
+    return (
+        nn.Parameter(_values("DagNet", "weight", weight, wiring.n_edges, like)),
+        nn.Parameter(
+            _values("DagNet", "bias", 0.0 if bias is None else bias, wiring.n_units, like)
+        ),
+    )
+
+
+def _as_mask(op: str, given: Any, count: int) -> Tensor | None:
+    if (
+        isinstance(given, list | tuple)
+        and given
+        and all(isinstance(v, bool | np.bool_) for v in given)
+    ):
+        given = torch.tensor([bool(flag) for flag in given])
+    if not isinstance(given, Tensor) or given.dtype != torch.bool:
+        return None
+    if given.shape != (count,):
+        raise ValueError(f"{op}: expected a mask of shape [{count}], got {list(given.shape)}.")
+    return given.cpu()
+
+
+def chosen_edges(wiring: Wiring, edges: Any) -> Any:
+    mask = _as_mask("remove_edges", edges := plain(edges), wiring.n_edges)
+    return edges if mask is None else wiring.edges()[mask]
+
+
+def chosen_units(wiring: Wiring, units: Any) -> list[int]:
+    mask = _as_mask("remove_units", units := plain(units), wiring.n_units)
+    units = listed(units if mask is None else mask.nonzero()[:, 0])
+    units = units if isinstance(units, Iterable) else [units]
+    return [whole("remove_units", "a unit", unit) for unit in units]
+
+
+def _moved(old: Tensor, origins: Tensor, new: Tensor | float = 0.0) -> Tensor:
+    origins = origins.to(old.device)
+    moved = torch.cat([old.detach(), old.new_zeros(1)])[origins]
+    moved[origins < 0] = new
+    return moved
+
+
+def _moved_state(optimizer: Optimizer, parameter: Tensor, origins: Tensor) -> dict[str, Any]:
+    """New entries start as the optimizer would start them."""
+    group = next(
+        (g for g in optimizer.param_groups if any(p is parameter for p in g["params"])), {}
+    )
+    first = {"sum": group.get("initial_accumulator_value", 0.0)}
+    if isinstance(optimizer, Rprop):
+        first["step_size"] = group.get("lr")
+    return {
+        key: _moved(value, origins, first.get(key, 0.0))
+        for key, value in optimizer.state.get(parameter, {}).items()
+        if isinstance(value, Tensor) and value.shape == parameter.shape
+    }
+
+
+def _replace(parameter: Tensor, values: Tensor, grad: Tensor | None) -> None:
+    """It stays the same object, which optimizers hold."""
+    parameter.grad = None
+    if values.shape != parameter.shape:
+        # A graph that is still alive keeps the node that accumulates gradients of the old shape.
+        # PyTorch makes another only when the dtype changes.
+        other = torch.float16 if values.dtype == torch.float32 else torch.float32
+        parameter.data = values.new_empty(0, dtype=other)
+    parameter.data = values
+    parameter.grad = grad
+    torch.autograd.graph.increment_version(parameter)
+
+
+def _own_parameters(op: str, net: DagNet) -> tuple[Tensor, Tensor]:
+    if not isinstance(net.weight, nn.Parameter) or not isinstance(net.bias, nn.Parameter):
+        raise TypeError(
+            f"{op}: expected weight and bias to be parameters, but one is computed. "
+            "Remove its parametrization or pruning first."
+        )
+    return net.weight, net.bias
+
+
+@torch.inference_mode(False)
+def apply(
+    op: str,
+    net: DagNet,
+    edit: tuple[Wiring, Tensor, Tensor],
+    optimizer: Optimizer | None,
+    weight: Values = 0.0,
+    bias: Values = 0.0,
+) -> Origins:
+    """All that can fail comes before the first change."""
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(f"{op}: expected a torch.optim optimizer, got {type(optimizer).__name__}.")
+    wiring, *both = edit
+    changes = []
+    for name, parameter, origins, given in zip(
+        ("weight", "bias"), _own_parameters(op, net), both, (weight, bias), strict=True
+    ):
+        new = _values(op, name, given, int((origins < 0).sum()), parameter)
+        grad = None if parameter.grad is None else _moved(parameter.grad, origins)
+        state = {} if optimizer is None else _moved_state(optimizer, parameter, origins)
+        changes.append((parameter, _moved(parameter, origins, new), grad, state))
+    for parameter, values, grad, state in changes:
+        _replace(parameter, values, grad)
+        if optimizer is not None and state:
+            optimizer.state[parameter].update(state)
+    if isinstance(optimizer, LBFGS):
+        _forget_history(optimizer)
+    if net.labels is not None:
+        net.labels = tuple(None if old < 0 else net.labels[old] for old in both[1].tolist())
+    net._wiring = wiring
+    return Origins(*both)
+
+
+def _forget_history(optimizer: Any) -> None:
+    """L-BFGS keeps vectors over all parameters, and their length."""
+    optimizer.state.clear()
+    optimizer._numel_cache = None
+
+
+def load_wiring(
+    net: DagNet, state: dict[str, Any], prefix: str, missing: list[str]
+) -> dict[str, Any]:
+    """Give `net` the wiring in `state`, and parameters of its sizes. Returns the other entries."""
+    own = {key: state[prefix + key] for key in WIRING_KEYS if prefix + key in state}
+    rest = {key: value for key, value in state.items() if key.removeprefix(prefix) not in own}
+    if not own:
+        missing += [prefix + key for key in WIRING_KEYS]
+        return rest
+    wiring = net._wiring.load(own)
+    if wiring is net._wiring:
+        return rest
+    sizes = {"weight": wiring.n_edges, "bias": wiring.n_units}
+    for name, size in sizes.items():
+        value = state.get(prefix + name)
+        if not isinstance(value, Tensor) or value.shape != (size,):
+            got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else "no such tensor"
+            raise ValueError(
+                f"load_state_dict: expected a {name} of shape [{size}] with this wiring, got {got}."
+            )
+    for parameter, size in zip(
+        _own_parameters("load_state_dict", net), sizes.values(), strict=True
+    ):
+        _replace(parameter, parameter.new_zeros(size), None)
+    net._wiring, net.labels = wiring, None
+    return rest

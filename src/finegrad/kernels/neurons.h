@@ -1,0 +1,90 @@
+// Loops over runs of like neurons, each of which reads arbitrary rows of a tile. A tile has a row
+// for each neuron, and a lane in each row for each of a few samples.
+#pragma once
+
+#include <cstdint>
+
+namespace finegrad::kernels {
+
+enum class Activation : uint8_t {
+#define FINEGRAD_ACTIVATION(Enum, ...) Enum,
+#include "finegrad/kernels/activation_table.inc"
+};
+inline constexpr const char* kActivationNames[] = {
+#define FINEGRAD_ACTIVATION(Enum, name, ...) name,
+#include "finegrad/kernels/activation_table.inc"
+};
+inline constexpr int kActivationCount = sizeof(kActivationNames) / sizeof(kActivationNames[0]);
+
+// How a neuron joins its terms. Saved networks hold these numbers. Of tied terms the first is
+// chosen, and a NaN is passed on.
+enum class Aggregation : uint8_t { Sum, Mean, Product, Max, Min, MaxAbs, Median };
+inline constexpr const char* kAggregationNames[] = {"sum", "mean",   "product", "max",
+                                                    "min", "maxabs", "median"};
+
+// The kinds of tile, narrowest first. They are the same for every SIMD target.
+inline constexpr int kTileKinds = 4;
+constexpr int64_t lanes_of(int kind, int64_t element_size) {
+  return kind == 0 ? 1 : (16 << kind) / element_size;
+}
+
+// Neuron i of a run has the links from first[i] up to last[i]. Link k is the row rows[k], weighted
+// by weight[edges[k]].
+struct Links {
+  const int32_t* first;
+  const int32_t* last;
+  const int32_t* rows;
+  const int32_t* edges;
+};
+
+template <class T>
+struct Neurons {
+  int64_t count;
+  Links links;
+  const int32_t* units;  // each neuron's place among the biases
+  const double* gains;
+  const T* weight;
+};
+
+// `tile` is the whole of one, and other rows are those of the run.
+template <class T>
+struct NeuronKernels {
+  // totals = bias + gain * the sum of the links' terms.
+  using Sum = void (*)(const Neurons<T>& run, const T* bias, const T* tile, T* totals);
+  // Here the links lead to the gradients of the terms that read a neuron. A gradient is their
+  // weighted sum, added to what `grads` holds if it is `seeded`. Their products with `values` are
+  // added to `grad_weight`.
+  using Collect = void (*)(const Neurons<T>& run, const T* tile, const T* values, bool seeded,
+                           T* grads, T* grad_weight);
+  using AddRows = void (*)(const Neurons<T>& run, const T* grads, T* grad_bias);
+
+  struct ForTile {
+    Sum sum;
+    Collect collect_grads, collect_weights, collect_both;
+    AddRows add_rows;
+  };
+  ForTile tiles[kTileKinds];
+
+  // As `sum`, for a product, or for a choice among one or more terms.
+  void (*aggregate)(Aggregation how, int64_t lanes, const Neurons<T>& run, const T* bias,
+                    const T* tile, T* totals);
+  // From the totals' gradients, those of the terms: a row for each link, or for each neuron if its
+  // terms are summed.
+  void (*spread)(Aggregation how, int64_t lanes, const Neurons<T>& run, const T* tile,
+                 const T* grads, T* term_grads);
+
+  // These work on `count` consecutive elements. `results` may be `totals`.
+  void (*activate[kActivationCount])(int64_t count, const T* totals, T* results);
+  void (*differentiate[kActivationCount])(int64_t count, const T* totals, const T* results,
+                                          T* grads);
+};
+
+template <class T>
+inline constinit NeuronKernels<T> active_neurons = {};
+
+// Each fills its part of `active_neurons` for the target that Highway has chosen.
+void install_neuron_sums();
+void install_neuron_aggregations();
+void install_neuron_activations();
+
+}  // namespace finegrad::kernels
