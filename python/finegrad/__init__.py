@@ -3,5 +3,6 @@
 from finegrad._dag import DagNet
 from finegrad._explain import Explanation, explain
 from finegrad._jit import jit
+from finegrad._track import Log, track
 
-__all__ = ["DagNet", "Explanation", "explain", "jit"]
+__all__ = ["DagNet", "Explanation", "Log", "explain", "jit", "track"]

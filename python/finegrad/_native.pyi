@@ -3,6 +3,8 @@ from typing import Any
 
 from torch import Tensor
 
+from finegrad._track import Access, Save
+
 class Runner:
     """Runs the calls of one decorated function, and keeps their plans."""
 
@@ -55,3 +57,70 @@ def check_dag_shapes(
     wirings: Wiring | list[Wiring], all_units: bool, shapes: list[list[int]]
 ) -> None: ...
 def set_dag_node(record: Any, mode_queries: tuple[Any, ...], level: tuple[Any, str]) -> None: ...
+
+MAX_EVENTS: int
+
+class TensorRecord:
+    """A storage in a log. Times are nanoseconds since tracking began."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    nbytes: int
+    kind: str
+    module: str
+    op: str
+    started: int
+    finished: int
+    freed: int | None
+    saved: bool
+    saved_by: list[Save]
+    accesses: list[Access]
+    idle_ns: int | None
+
+class SlowLine:
+    """A line that `finegrad.jit` would speed up."""
+
+    file: str
+    line: int
+    code: str
+    tiny_ops: int
+    scalar_reads: int
+    zero_fills: int
+    share: float
+    function: str
+    advice: str
+
+class TrackReport:
+    tensors: list[TensorRecord]
+    slow_lines: list[SlowLine]
+    truncated: bool
+    events: int
+    steps: int
+    peak_bytes: int
+    module_times: dict[str, tuple[int, int]]
+
+class Tracker:
+    def __init__(self, max_events: int) -> None: ...
+    def start(
+        self, entry: object, discover: Callable[[Any], None] | None, clock: object
+    ) -> None: ...
+    def stop(self) -> None: ...
+    def now(self) -> int: ...
+    def warning(self) -> str: ...
+    def report(self) -> TrackReport: ...
+    def add_module(self, module: object, path: str, /) -> None: ...
+    def add_parameter(self, tensor: object, path: str, part: str, /) -> None: ...
+    def set_name(self, tensor: object, name: str, /) -> bool: ...
+    def set_device_times(self, op: int, start: int, end: int, /) -> None: ...
+    def add_training_line(self) -> None: ...
+    def end_step(self) -> None: ...
+
+class Packed:
+    def add_hooks(self, pack: Callable[[Any], Any], unpack: Callable[[Any], Any], /) -> bool: ...
+
+def watch_op(op: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+def pack_tracked(pack: Any, unpack: Any, tensor: Any) -> Packed: ...
+def unpack_tracked(packed: Packed, /) -> Any: ...
+def count_bystanders(change: int, /) -> None: ...

@@ -5,6 +5,7 @@
 #include "native/ops/dispatch.h"
 #include "native/replay/replay.h"
 #include "native/tensor/lazy_number.h"
+#include "native/track/track.h"
 
 NB_MODULE(_native, module) {
   using namespace finegrad::python;
@@ -23,4 +24,5 @@ NB_MODULE(_native, module) {
   bind_wiring(module);
   bind_dag_calls(module);
   bind_replay(module);
+  bind_track(module);
 }

@@ -11,6 +11,7 @@
 #include "native/call/members.h"
 #include "native/call/state.h"
 #include "native/tensor/lazy_number.h"
+#include "native/track/track.h"
 
 namespace finegrad::python {
 
@@ -141,6 +142,7 @@ void hand_over_for(std::string_view reason, std::span<PyObject* const> operands)
 }
 
 Call::Call() : state_(std::make_unique<State>()) {
+  if (bystanders != 0) dismiss_bystanders(this);
   state_->call = this;
   state_->outer_modes = modes;
   state_->passive = !adopt_modes();
@@ -158,6 +160,7 @@ Call::~Call() {
   innermost = state_->outer;
   active = state_->outer_active;
   modes = state_->outer_modes;
+  if (bystanders != 0) recall_bystanders(this);
 }
 
 Call* Call::current() { return active == nullptr ? nullptr : active->call; }

@@ -1,10 +1,9 @@
 // Names the place in Python that an op comes from, for the planner and for its reports.
-#include <Python.h>
-#include <frameobject.h>
 #include <nanobind/stl/string.h>
 
 #include <unordered_map>
 
+#include "native/call/frames.h"
 #include "native/call/state.h"
 
 #include "finegrad/trace/portable.h"
@@ -18,27 +17,14 @@ constexpr size_t kMostPlaces = size_t{1} << 16;
 
 std::unordered_map<uint32_t, std::string> places;
 
-int instruction_of(PyFrameObject* frame) {
-#if PY_VERSION_HEX >= 0x030B0000
-  return PyFrame_GetLasti(frame);
-#else
-  return frame->f_lasti;
-#endif
-}
-
-// Calls `f(frame, code)` from the running frame outwards, while it returns true.
+// The frames of the running body.
 template <class F>
 void for_each_frame(const F& f) {
   const PyFrameObject* entry = active == nullptr ? nullptr : active->entry;
-  PyFrameObject* frame = PyEval_GetFrame();
-  // A running frame keeps its code and its callers alive.
-  for (int depth = 0; frame != nullptr && frame != entry && depth < kDepth; ++depth) {
-    PyCodeObject* code = PyFrame_GetCode(frame);
-    Py_DECREF(code);
-    if (!f(frame, code)) return;
-    frame = PyFrame_GetBack(frame);
-    Py_XDECREF(frame);
-  }
+  int depth = 0;
+  walk_frames([&](PyFrameObject* frame, PyCodeObject* code) {
+    return frame != entry && depth++ < kDepth && f(frame, code);
+  });
 }
 
 // The innermost line outside PyTorch and finegrad.

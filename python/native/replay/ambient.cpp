@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "native/call/pytorch.h"
+#include "native/track/track.h"
 
 namespace finegrad::python {
 namespace {
@@ -70,7 +71,8 @@ void load_ambient() {
 Reason obstacle(nb::handle args, nb::handle kwargs) {
   if (torch.unsupported) return torch.unsupported;
   for (const Mode& mode : torch.modes) {
-    if (is_true(mode.query())) return mode.reason;
+    const nb::object state = mode.query();
+    if (is_true(state) && !is_bystander(state)) return mode.reason;
   }
   if (nb::cast<int>(nb::getattr(torch.forward_ad, torch.current_level)) >= 0) {
     return torch.dual_level;

@@ -3,12 +3,50 @@
 #include <algorithm>
 
 namespace finegrad::track {
+namespace {
+
+std::string_view common_module(std::string_view a, std::string_view b) {
+  while (a != b) {
+    std::string_view& longer = a.size() > b.size() ? a : b;
+    longer = parent_of(longer);
+  }
+  return a;
+}
+
+}  // namespace
 
 Origins::Origins(const Journal& journal) : journal_(journal) {
-  Id id = 0;
   for (const Journal::Op& op : journal.ops) {
-    if (op.node != 0 && !op.is_derivative()) makers_.try_emplace(op.node, id);
-    ++id;
+    if (op.node != 0 && !op.is_derivative()) {
+      makers_.try_emplace(op.node, static_cast<Id>(modules_.size()));
+    }
+    modules_.push_back((*journal.texts)[op.module < kInferred ? op.module : 0]);
+  }
+  infer_modules();
+}
+
+void Origins::infer_modules() {
+  std::vector<bool> is_placed(modules_.size());
+  Id op = 0;
+  for (const Journal::Entry& entry : journal_.entries) {
+    if (entry.what == Journal::What::Op) op = entry.id;
+    if (entry.what != Journal::What::Read || journal_.ops[op].module != kInferred) continue;
+    const Text home = journal_.tensors[entry.id].module;
+    if (home == kNone || is_placed[op]) continue;
+    modules_[op] = (*journal_.texts)[home];
+    is_placed[op] = true;
+  }
+  Id before = kNone;
+  for (Id id = 0; id < modules_.size(); ++id) {
+    if (journal_.ops[id].phase != Phase::Forward) {
+      before = kNone;
+    } else if (is_placed[id]) {
+      for (Id between = before == kNone ? id : before + 1; between < id; ++between) {
+        if (journal_.ops[between].module != kInferred) continue;
+        modules_[between] = common_module(modules_[before], modules_[id]);
+      }
+      before = id;
+    }
   }
 }
 
@@ -17,17 +55,10 @@ Id Origins::maker(uint64_t node) const {
   return known == makers_.end() ? kNone : known->second;
 }
 
-const Journal::Op& Origins::origin(const Journal::Op& op) const {
-  const Id id = op.module == kNone ? maker(op.node) : kNone;
-  return id == kNone ? op : journal_.ops[id];
+Id Origins::origin(Id op) const {
+  const Id id = journal_.ops[op].module == kNone ? maker(journal_.ops[op].node) : kNone;
+  return id == kNone ? op : id;
 }
-
-Text Origins::module(const Journal::Op& op) const {
-  const Text path = origin(op).module;
-  return path == kNone ? 0 : path;
-}
-
-Id Origins::line(const Journal::Op& op) const { return origin(op).line; }
 
 Report analyse(const Log& log) {
   return log.read([](const Journal& journal, int64_t end) {

@@ -13,14 +13,16 @@ class Origins {
 
   // The op that made `node`, or kNone.
   Id maker(uint64_t node) const;
-  Text module(const Journal::Op& op) const;
-  Id line(const Journal::Op& op) const;
+  std::string_view module(Id op) const { return modules_[origin(op)]; }
+  Id line(Id op) const { return journal_.ops[origin(op)].line; }
 
  private:
-  const Journal::Op& origin(const Journal::Op& op) const;
+  Id origin(Id op) const;
+  void infer_modules();
 
   const Journal& journal_;
   std::unordered_map<uint64_t, Id> makers_;
+  std::vector<std::string_view> modules_;
 };
 
 // Fills `ops`, `tensors` and `step_ends`.

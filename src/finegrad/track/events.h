@@ -14,6 +14,16 @@ inline constexpr Id kNone = UINT32_MAX;
 // A string that the log has interned. Zero is the empty one.
 using Text = uint32_t;
 
+// For a source that cannot see modules being called. The op is placed in the module of a parameter
+// that it reads or else, in forward, in the one that holds the ops before and after it.
+inline constexpr Text kInferred = kNone - 1;
+
+// The path of the module that holds the one, or the parameter, at `path`.
+constexpr std::string_view parent_of(std::string_view path) {
+  const size_t dot = path.rfind('.');
+  return path.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
 // A model's buffers and an optimizer's state count as parameters.
 enum class Kind : uint8_t { Input, Parameter, Activation, Gradient };
 inline constexpr int kKindCount = 4;

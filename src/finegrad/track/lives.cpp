@@ -1,5 +1,6 @@
 // Follows each tensor through the journal: what made it, touched it, saved it and when it died.
 #include <algorithm>
+#include <map>
 
 #include "finegrad/track/analysis.h"
 
@@ -40,9 +41,9 @@ class Follower {
   void follow(const Journal::Entry& entry) {
     switch (entry.what) {
       case What::Op:
-        return begin_op(journal_.ops[entry.id]);
+        return begin_op(entry.id);
       case What::Read:
-        return touch(entry.id, Mode::Read, op_->end);
+        return read(entry.id, op_->end);
       case What::Write:
         return write(entry.id);
       case What::Save:
@@ -63,21 +64,22 @@ class Follower {
     return device_time_ > 0 && report_.tensors[tensor].device != "cpu" ? device_time_ : host_time;
   }
 
-  void begin_op(const Journal::Op& op) {
+  void begin_op(Id id) {
+    const Journal::Op& op = journal_.ops[id];
     const bool continues = op_ != nullptr && op.is_derivative() && op_->is_derivative() &&
                            op.node != 0 && op.node == op_->node && op.name == op_->name;
     op_ = &op;
     if (op.on_device) device_time_ = std::max(device_time_, op.end);
     if (!continues) {
       report_.ops.push_back(
-          {text(op.name), text(origins_.module(op)), op.phase, op.on_device, op.start, op.end});
+          {text(op.name), origins_.module(id), op.phase, op.on_device, op.start, op.end});
     } else if (OpRecord& run = report_.ops.back(); op.on_device == run.on_device) {
       run.end = std::max(run.end, op.end);
     } else if (op.on_device) {
       run = {run.name, run.module, run.phase, true, op.start, op.end};
     }
     records_.push_back(static_cast<Id>(report_.ops.size() - 1));
-    if (op.is_derivative()) read_unpacked(op.node);
+    if (op.is_derivative() && op.trait != Trait::View) read_unpacked();
   }
 
   void touch(Id tensor, Mode mode, int64_t end) {
@@ -127,28 +129,32 @@ class Follower {
       record.reused = time_for(save.tensor, time);
       report_.turns.push_back({Turn::What::Unpacked, save.tensor, places_[id]});
     }
-    unpacked_[save.node].push_back(id);
+    unpacked_.emplace(save.tensor, id);
   }
 
   // Even if no kernel then reads it, the node needed the tensor to be there.
-  void read_unpacked(uint64_t node) {
-    if (op_->trait == Trait::View) return;
-    const auto waiting = unpacked_.find(node);
-    if (waiting == unpacked_.end()) return;
-    for (const Id id : waiting->second) {
-      touch(journal_.saves[id].tensor, Mode::Read, op_->start);
-      if (SaveRecord& save = record_of(id); save.reader_id == kNone) {
+  void read_unpacked() {
+    while (!unpacked_.empty()) read(unpacked_.begin()->first, op_->start);
+  }
+
+  void read(Id tensor, int64_t end) {
+    const auto [first, last] = unpacked_.equal_range(tensor);
+    if (is_waiting_[tensor] && first != last) end_idle(tensor, op_->start);
+    for (auto unpacked = first; unpacked != last; ++unpacked) {
+      if (SaveRecord& save = record_of(unpacked->second); save.reader_id == kNone) {
         save.reader_id = records_.back();
         save.reused = op_->start;
       }
     }
-    unpacked_.erase(waiting);
+    unpacked_.erase(first, last);
+    touch(tensor, Mode::Read, end);
   }
 
   void free(Id tensor, int64_t time) {
     TensorRecord& record = report_.tensors[tensor];
     record.freed = std::max(time_for(tensor, time), record.finished);
     if (is_waiting_[tensor]) end_idle(tensor, *record.freed);
+    unpacked_.erase(tensor);
     report_.turns.push_back({Turn::What::Freed, tensor});
   }
 
@@ -185,10 +191,10 @@ class Follower {
   const Origins& origins_;
   Report& report_;
   const Journal::Op* op_ = nullptr;
-  std::vector<Id> records_;       // for each op of the journal, its place in the report
-  std::vector<Id> places_;        // for each save, its place among its tensor's
-  std::vector<bool> is_waiting_;  // for each tensor: saved, and not yet used by backward
-  std::unordered_map<uint64_t, std::vector<Id>> unpacked_;  // by node, until its op comes
+  std::vector<Id> records_;         // for each op of the journal, its place in the report
+  std::vector<Id> places_;          // for each save, its place among its tensor's
+  std::vector<bool> is_waiting_;    // for each tensor: saved, and not yet used by backward
+  std::multimap<Id, Id> unpacked_;  // saves by their tensors, until an op reads those
   std::unordered_map<std::string, int> namesakes_;
   int64_t device_time_ = 0;
   Id plain_saves_ = 0;

@@ -94,15 +94,15 @@ void Log::set_size(Id tensor, std::vector<int64_t> shape, int64_t bytes) {
   resized.bytes = bytes;
 }
 
-void Log::set_parameter(Id tensor, std::string_view path) {
+void Log::set_parameter(Id tensor, std::string_view path, std::string_view part) {
   const std::lock_guard lock(mutex_);
-  if (tensor == kNone) return;
-  Journal::Tensor& parameter = journal_.tensors.at(tensor);
-  parameter.kind = Kind::Parameter;
-  if (parameter.name == 0) parameter.name = intern_locked(path);
-  if (parameter.module != kNone) return;
-  const size_t dot = path.rfind('.');
-  parameter.module = intern_locked(path.substr(0, dot == std::string_view::npos ? 0 : dot));
+  if (tensor == kNone || journal_.tensors.at(tensor).module != kNone) return;
+  Journal::Tensor& parameter = journal_.tensors[tensor];
+  parameter.kind = part == "grad" ? Kind::Gradient : Kind::Parameter;
+  parameter.module = intern_locked(parent_of(path));
+  if (parameter.name != 0) return;
+  std::string name(path);
+  parameter.name = intern_locked(part.empty() ? name : name.append(".").append(part));
 }
 
 Id Log::add_op(const OpEvent& op, std::span<const Id> reads, std::span<const Id> writes) {

@@ -82,7 +82,8 @@ class Log {
   // For a storage that has been resized.
   void set_size(Id tensor, std::vector<int64_t> shape, int64_t bytes);
   // Names it `path`, unless it has a name, and places it in the module that `path` is part of.
-  void set_parameter(Id tensor, std::string_view path);
+  // With a `part`, such as "grad", it is that part of the parameter at `path`.
+  void set_parameter(Id tensor, std::string_view path, std::string_view part = {});
 
   // A tensor may be listed more than once.
   Id add_op(const OpEvent& op, std::span<const Id> reads, std::span<const Id> writes);
@@ -92,14 +93,14 @@ class Log {
   // `node` keeps the tensor for its backward; the op that made the node may be added before or
   // after. `is_hooked` says that it is kept by a saved-tensor hook of the user's.
   Id save(Id tensor, uint64_t node, bool is_hooked = false);
-  // Counts as a read by the node that saved it, whose op is added afterwards.
+  // Counts as a read by the next op of a node's backward, unless another reads the tensor first.
   void unpack(Id save);
   // From the next save or unpack on, only autograd holds the tensor, so offloading could free it.
   void let_go(Id tensor);
 
   // `line` starts a backward, so the loops around it are the training's, not slow ones.
   void add_training_line(Id line);
-  // A training step has ended.
+  // A backward that leaves gradients on the parameters has ended, and with it a step.
   void end_step();
 
   // Calls `read` with the journal, while no other thread adds to it.

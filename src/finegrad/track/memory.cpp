@@ -19,8 +19,8 @@ struct Change {
 // that order, since a device's are equal for all that happens between two of its ops.
 //
 // A tensor that no op was seen to make counts from the start of the log if it is a parameter or a
-// gradient. An input counts from the start of the forward pass that first met it: it may well be
-// a batch that was loaded since the last one.
+// gradient. So does an input that outlives the log, but only from the start of the forward pass
+// that first met it. One that dies is likely a batch that was just loaded, and counts from its use.
 class Changes {
  public:
   Changes(const Journal& journal, const Report& report)
@@ -44,6 +44,7 @@ class Changes {
         pass_start_ = op.start;
       }
       phase_ = op.phase;
+      op_start_ = op.start;
     } else if (entry.what == What::Read || entry.what == What::Write) {
       meet(entry.id);
     } else if (entry.what == What::Free) {
@@ -56,10 +57,10 @@ class Changes {
     if (is_born_[id]) return;
     is_born_[id] = true;
     const TensorRecord& tensor = report_.tensors[id];
-    if (tensor.op.empty()) {
-      list_.push_back({id, true, pass_start_});
+    if (!tensor.op.empty() || (tensor.kind == Kind::Input && tensor.freed)) {
+      pass_.push_back({id, true, op_start_});
     } else {
-      pass_.push_back({id, true, tensor.started});
+      list_.push_back({id, true, pass_start_});
     }
   }
 
@@ -73,7 +74,7 @@ class Changes {
   std::vector<bool> is_born_;
   std::vector<Change> list_, pass_;
   Phase phase_ = Phase::Forward;
-  int64_t pass_start_ = 0;
+  int64_t pass_start_ = 0, op_start_ = 0;
 };
 
 std::string_view fullest_device(const std::vector<Change>& changes, const Report& report) {

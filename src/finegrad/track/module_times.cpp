@@ -36,8 +36,7 @@ class ModuleTree {
 
   size_t place_of(std::string_view path) {
     if (const auto known = places_.find(path); known != places_.end()) return known->second;
-    const size_t dot = path.rfind('.');
-    const size_t parent = place_of(path.substr(0, dot == std::string_view::npos ? 0 : dot));
+    const size_t parent = place_of(parent_of(path));
     branches_[parent].children.push_back(branches_.size());
     branches_.push_back({{.path = path}, {}});
     return places_[path] = branches_.size() - 1;
@@ -51,9 +50,9 @@ class ModuleTree {
 
 void time_modules(const Journal& journal, const Origins& origins, Report& report) {
   ModuleTree tree;
-  for (const Journal::Op& op : journal.ops) {
-    if (op.phase == Phase::Optimizer) continue;
-    tree.add((*journal.texts)[origins.module(op)], op.phase, op.end - op.start);
+  for (Id id = 0; id < journal.ops.size(); ++id) {
+    const Journal::Op& op = journal.ops[id];
+    if (op.phase != Phase::Optimizer) tree.add(origins.module(id), op.phase, op.end - op.start);
   }
   tree.list(0, report.modules);
 }

@@ -20,29 +20,34 @@ constexpr int64_t kManyZeroFills = 8;
 
 using Place = std::pair<Text, int32_t>;  // a file and a line in it
 
-// Tells which function to decorate for a line: the outermost that reaches it from within a loop.
+// Tells which loop is to blame for a line. That is the outermost around it, since one decorator
+// there covers most. But the loops of the training itself are never to blame, and a function that
+// drives the training is a last choice.
 class Loops {
  public:
-  explicit Loops(const Journal& journal) {
-    std::set<Place> training;
+  explicit Loops(const Journal& journal) : lines_(journal.lines) {
     for (Id id : journal.training_lines) {
-      for (; id != kNone; id = journal.lines[id].caller) {
-        training.emplace(journal.lines[id].file, journal.lines[id].loop);
+      for (; id != kNone; id = lines_[id].caller) {
+        training_.emplace(lines_[id].file, lines_[id].loop);
+        drivers_.emplace(lines_[id].file, lines_[id].function_line);
       }
-    }
-    // A caller comes before the lines that it calls.
-    for (const LineEvent& line : journal.lines) {
-      const Id outer = line.caller == kNone ? kNone : outermost_[line.caller];
-      const bool loops = line.loop != 0 && !training.contains({line.file, line.loop});
-      outermost_.push_back(outer == kNone && loops ? static_cast<Id>(outermost_.size()) : outer);
     }
   }
 
-  // kNone if no loop is around it.
-  Id outermost(Id line) const { return outermost_[line]; }
+  // The line in that loop's function; kNone if there is none.
+  Id blamed_for(Id id) const {
+    Id blamed = kNone;
+    for (; id != kNone; id = lines_[id].caller) {
+      const LineEvent& line = lines_[id];
+      if (line.loop == 0 || training_.contains({line.file, line.loop})) continue;
+      if (blamed == kNone || !drivers_.contains({line.file, line.function_line})) blamed = id;
+    }
+    return blamed;
+  }
 
  private:
-  std::vector<Id> outermost_;
+  const std::vector<LineEvent>& lines_;
+  std::set<Place> training_, drivers_;
 };
 
 struct Tally {
@@ -66,8 +71,9 @@ void count(const Journal::Op& op, SlowLine& line) {
 
 std::map<Place, Tally> tally_lines(const Journal& journal, const Origins& origins) {
   std::vector<SlowLine> chains(journal.lines.size());
-  for (const Journal::Op& op : journal.ops) {
-    const Id line = origins.line(op);
+  for (Id id = 0; id < journal.ops.size(); ++id) {
+    const Journal::Op& op = journal.ops[id];
+    const Id line = origins.line(id);
     if (line != kNone && op.phase != Phase::Optimizer) count(op, chains[line]);
   }
   std::map<Place, Tally> tallies;
@@ -132,7 +138,7 @@ void find_slow_lines(const Journal& journal, const Origins& origins, Report& rep
   for (auto& entry : tally_lines(journal, origins)) {
     SlowLine& slow = entry.second.found;
     const LineEvent& line = journal.lines[entry.second.costliest];
-    const Id loop = loops.outermost(entry.second.costliest);
+    const Id loop = loops.blamed_for(entry.second.costliest);
     if (!keep_findings(slow, steps, loop != kNone)) continue;
     const LineEvent& holder = loop == kNone ? line : journal.lines[loop];
     const int32_t top_level = loop == kNone ? line.number : holder.loop;

@@ -1,0 +1,110 @@
+// The saved-tensor hooks of the tracker. PyTorch runs only the innermost pair, so each of the
+// user's is wrapped in one of these. It also leaves out its in-place check under any hooks, so
+// these make it in its place.
+#include "finegrad/tensor/flag.h"
+#include "native/track/tracker.h"
+
+namespace finegrad::python {
+namespace {
+
+// What autograd keeps in place of a tensor.
+struct Packed {
+  nb::object value;   // the tensor, or what the user's hook made of it
+  nb::object unpack;  // the user's, or None
+  int64_t version = 0;
+  uint64_t tracker = 0;
+  std::vector<track::Id> saves = {};
+};
+
+Tracker* recording_tracker() {
+  Tracker* tracker = Tracker::current();
+  const bool is_on = tracker != nullptr && tracker->log.is_recording();
+  return is_on && !is_true(FINEGRAD_TRACK_HELPER("is_compiling")()) ? tracker : nullptr;
+}
+
+void log_saves(nb::handle tensor, Packed& packed) {
+  Tracker* tracker = recording_tracker();
+  if (tracker == nullptr) return;
+  const int64_t began = tracker->log.now();
+  packed.tracker = tracker->number;
+  tracker->save(tensor, !packed.unpack.is_none(), packed.saves);
+  tracker->idle_since += tracker->log.now() - began;
+}
+
+nb::object call_hook(nb::handle hook, nb::handle argument) {
+  Tracker* tracker = Tracker::current();
+  if (tracker == nullptr) return hook(argument);
+  const nb::object alive = nb::find(*tracker);
+  const Flag in_hook(tracker->in_hook());
+  return hook(argument);
+}
+
+// How many references there are to a tensor and to its memory.
+int64_t holders_of(nb::handle tensor) {
+  const Unwatched unwatched;
+  return Py_REFCNT(tensor.ptr()) + int_of(FINEGRAD_TRACK_HELPER("storage_users")(tensor));
+}
+
+Packed pack_plainly(nb::handle tensor) {
+  const Unwatched unwatched;
+  // A computed tensor may lead to the node that saves it, and that cycle would never be freed.
+  const bool is_leaf = nb::getattr(tensor, FINEGRAD_NAME("is_leaf")).is(Py_True);
+  Packed packed{is_leaf ? nb::borrow(tensor) : call_method(tensor, FINEGRAD_NAME("detach")),
+                nb::none(), version_of(tensor)};
+  log_saves(tensor, packed);
+  return packed;
+}
+
+// What counts as saved is what the hook keeps: the tensor, a copy of it, or nothing.
+Packed pack(nb::handle user_pack, nb::handle user_unpack, nb::handle tensor) {
+  if (user_pack.is_none()) return pack_plainly(tensor);
+  const int64_t before = holders_of(tensor);
+  Packed packed{call_hook(user_pack, tensor), nb::borrow(user_unpack)};
+  const bool is_kept = holders_of(tensor) > before;
+  const Unwatched unwatched;
+  if (is_kept) {
+    log_saves(tensor, packed);
+  } else {
+    for_each_tensor(packed.value.ptr(), [&](nb::handle copy) { log_saves(copy, packed); });
+  }
+  return packed;
+}
+
+void check_version(const Packed& packed) {
+  const Unwatched unwatched;
+  const int64_t version = version_of(packed.value);
+  if (version == packed.version) return;
+  fail("one of the variables needed for gradient computation has been modified by an inplace ",
+       "operation: ", nb::str(FINEGRAD_TRACK_HELPER("summary_of")(packed.value)).c_str(),
+       " is at version ", version, "; expected version ", packed.version,
+       " instead. Hint: enable anomaly detection to find the operation that failed to compute ",
+       "its gradient, with torch.autograd.set_detect_anomaly(True, check_nan=False).");
+}
+
+nb::object unpack(const Packed& packed) {
+  Tracker* tracker = Tracker::current();
+  if (tracker != nullptr && tracker->number == packed.tracker &&
+      !FINEGRAD_TRACK_HELPER("running_node")().is_none()) {
+    for (const track::Id save : packed.saves) tracker->log.unpack(save);
+  }
+  if (!packed.unpack.is_none()) return call_hook(packed.unpack, packed.value);
+  check_version(packed);
+  return packed.value;
+}
+
+}  // namespace
+
+void bind_saves(nb::module_& module) {
+  nb::class_<Packed>(module, "Packed")
+      .def("add_hooks", [](Packed& packed, nb::handle user_pack, nb::handle user_unpack) {
+        if (!packed.unpack.is_none()) return false;
+        packed.value = call_hook(user_pack, packed.value);
+        packed.unpack = nb::borrow(user_unpack);
+        return true;
+      });
+  module.def("pack_tracked", pack, nb::arg("pack").none(), nb::arg("unpack").none(),
+             nb::arg("tensor"));
+  module.def("unpack_tracked", unpack);
+}
+
+}  // namespace finegrad::python

@@ -1,0 +1,24 @@
+// What the rest of the bridge needs to know of tracking.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace finegrad::python {
+
+namespace nb = nanobind;
+
+// Tracking and offloading watch PyTorch through hooks that do not change what a function computes,
+// so a decorated one may run natively under them. This counts those that are installed.
+extern constinit int bystanders;
+
+// Whether `hooks`, as PyTorch gives its innermost saved-tensor hooks, are a bystander's.
+bool is_bystander(nb::handle hooks);
+
+// These take the bystanders out of PyTorch for the length of a call, whose own use of PyTorch is no
+// part of the user's program. They are needed only if there are any.
+void dismiss_bystanders(const void* call);
+void recall_bystanders(const void* call) noexcept;
+
+void bind_track(nb::module_& module);
+
+}  // namespace finegrad::python
