@@ -27,6 +27,7 @@ add_library(finegrad::finegrad ALIAS finegrad)
 target_include_directories(finegrad PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_compile_features(finegrad PUBLIC cxx_std_20)
 target_link_libraries(finegrad PRIVATE $<BUILD_INTERFACE:finegrad_dependencies>)
+include(cmake/page.cmake)
 
 # The wheel holds only the extension.
 if(NOT SKBUILD)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import sys
 import warnings
 import weakref
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from finegrad import _native
 from finegrad._track_cuda import DeviceClock
+
+if TYPE_CHECKING:
+    from finegrad._offload import OffloadPlan
 
 T = TypeVar("T", bound=Tensor)
 
@@ -177,6 +181,26 @@ class Log:
     def peak_bytes(self) -> int:
         """The most memory that the tensors took at once, on the device where that is highest."""
         return self._report().peak_bytes
+
+    def __str__(self) -> str:
+        return _native.report_table(self._report()).removesuffix("\n")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a Chrome trace (.json), a row for each tensor (.csv) or a page (.html)."""
+        _native.save_report(self._report(), os.fsencode(path))
+
+    def offload(
+        self, budget: float, *, directory: str | os.PathLike[str] | None = None
+    ) -> OffloadPlan:
+        """A plan under which later steps keep at most `budget` bytes of activations in memory.
+
+        A budget between 0 and 1 is a share of the tracked peak. Saved activations that sit idle go
+        to a scratch file in `directory`, or from a CUDA device to pinned memory, and return before
+        backward reads them. Raises ValueError, with the least possible, if the budget is too small.
+        """
+        from finegrad._offload import OffloadPlan  # it needs the same private names as tracking
+
+        return OffloadPlan(self._report(), budget, directory)
 
     def _recorded(self) -> Recording:
         if self._recording is None:

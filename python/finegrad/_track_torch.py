@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegrad import _native, _track_lines
+from finegrad import _native, _offload_torch, _track_lines
 
 _torch: Any = torch
 _C: Any = torch._C
@@ -52,6 +52,8 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 role_of = _uncompiled(_track_lines.role_of)
 describe_line = _uncompiled(_track_lines.describe_line)
+could_leave = _uncompiled(_offload_torch.could_leave)
+use_count = _C._storage_Use_Count
 
 
 # Ops.
@@ -136,7 +138,7 @@ def parts_of(tensor: Any) -> list[Tensor]:
 @_uncompiled
 def storage_users(tensor: Tensor) -> int:
     storages = [part.untyped_storage() for part in parts_of(tensor)]
-    return sum(_C._storage_Use_Count(storage._cdata) for storage in storages)
+    return sum(use_count(storage._cdata) for storage in storages)
 
 
 @_uncompiled
@@ -254,6 +256,33 @@ def replaced(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[
         yield
     finally:
         setattr(owner, name, original)
+
+
+def has_user_hooks() -> bool:
+    hooks = _top_hooks()
+    return hooks is not None and not is_bystander(hooks)
+
+
+def unwatched(hook: Hook) -> Hook:
+    """`hook`, whose ops then reach no tracker, no `__torch_function__` and no compiler."""
+
+    @_uncompiled
+    def call(argument: Any) -> Any:
+        with _C.DisableTorchFunction(), _C._SetExcludeDispatchKeyGuard(_KEY, True):
+            return hook(argument)
+
+    return call
+
+
+@contextlib.contextmanager
+def bystanding(pack: Hook, unpack: Hook) -> Iterator[None]:
+    """Sets saved-tensor hooks that change no result, and that `jit` and `torch.func` ignore."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        as_bystander(unwatched(pack)), unwatched(unpack)
+    )
+    disabling = replaced(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks)
+    with bystanders_present(), disabling, hooks:
+        yield
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@
 #include "native/ops/dispatch.h"
 #include "native/replay/replay.h"
 #include "native/tensor/lazy_number.h"
+#include "native/track/outputs.h"
 #include "native/track/track.h"
 
 NB_MODULE(_native, module) {
@@ -25,4 +26,6 @@ NB_MODULE(_native, module) {
   bind_dag_calls(module);
   bind_replay(module);
   bind_track(module);
+  bind_show(module);
+  bind_offload(module);
 }

@@ -14,6 +14,7 @@ struct Packed {
   int64_t version = 0;
   uint64_t tracker = 0;
   std::vector<track::Id> saves = {};
+  Holders::Claim claim = {};
 };
 
 Tracker* recording_tracker() {
@@ -22,12 +23,24 @@ Tracker* recording_tracker() {
   return is_on && !is_true(FINEGRAD_TRACK_HELPER("is_compiling")()) ? tracker : nullptr;
 }
 
+// Null for a parameter, and for what has no storage of its own: offloading moves neither.
+Holders::Claim claim_of(Tracker& tracker, nb::handle tensor) {
+  Holders::Claim claim;
+  if (!tensor.type().is(pytorch.tensor_type)) return claim;
+  tracker.storages.for_each(tensor, {}, [&](const Storages::Entry& entry, nb::handle part) {
+    if (part.is(tensor)) claim = tracker.holders.claim(entry.id, tensor);
+  });
+  return claim;
+}
+
 void log_saves(nb::handle tensor, Packed& packed) {
   Tracker* tracker = recording_tracker();
   if (tracker == nullptr) return;
   const int64_t began = tracker->log.now();
   packed.tracker = tracker->number;
+  tracker->holders.look();
   tracker->save(tensor, !packed.unpack.is_none(), packed.saves);
+  if (packed.unpack.is_none()) packed.claim = claim_of(*tracker, packed.value);
   tracker->idle_since += tracker->log.now() - began;
 }
 
@@ -70,13 +83,13 @@ Packed pack(nb::handle user_pack, nb::handle user_unpack, nb::handle tensor) {
   return packed;
 }
 
-void check_version(const Packed& packed) {
+void check_version(nb::handle tensor, int64_t expected) {
   const Unwatched unwatched;
-  const int64_t version = version_of(packed.value);
-  if (version == packed.version) return;
+  const int64_t version = version_of(tensor);
+  if (version == expected) return;
   fail("one of the variables needed for gradient computation has been modified by an inplace ",
-       "operation: ", nb::str(FINEGRAD_TRACK_HELPER("summary_of")(packed.value)).c_str(),
-       " is at version ", version, "; expected version ", packed.version,
+       "operation: ", nb::str(FINEGRAD_TRACK_HELPER("summary_of")(tensor)).c_str(),
+       " is at version ", version, "; expected version ", expected,
        " instead. Hint: enable anomaly detection to find the operation that failed to compute ",
        "its gradient, with torch.autograd.set_detect_anomaly(True, check_nan=False).");
 }
@@ -85,10 +98,12 @@ nb::object unpack(const Packed& packed) {
   Tracker* tracker = Tracker::current();
   if (tracker != nullptr && tracker->number == packed.tracker &&
       !FINEGRAD_TRACK_HELPER("running_node")().is_none()) {
+    const Unwatched unwatched;
+    tracker->holders.look();
     for (const track::Id save : packed.saves) tracker->log.unpack(save);
   }
   if (!packed.unpack.is_none()) return call_hook(packed.unpack, packed.value);
-  check_version(packed);
+  check_version(packed.value, packed.version);
   return packed.value;
 }
 
@@ -100,11 +115,13 @@ void bind_saves(nb::module_& module) {
         if (!packed.unpack.is_none()) return false;
         packed.value = call_hook(user_pack, packed.value);
         packed.unpack = nb::borrow(user_unpack);
+        packed.claim.reset();
         return true;
       });
   module.def("pack_tracked", pack, nb::arg("pack").none(), nb::arg("unpack").none(),
              nb::arg("tensor"));
   module.def("unpack_tracked", unpack);
+  module.def("check_saved_version", check_version);
 }
 
 }  // namespace finegrad::python

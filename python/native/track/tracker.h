@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "native/track/frames.h"
+#include "native/track/holders.h"
 #include "native/track/nodes.h"
 #include "native/track/operators.h"
 #include "native/track/storages.h"
@@ -46,6 +47,7 @@ class Tracker {
   track::Log log;
   Storages storages;
   Frames frames;
+  Holders holders{log};
   // When the tracker last finished work of its own, which no op should be charged with.
   int64_t idle_since = 0;
   // Unique in the process, since a graph may outlive its tracker.

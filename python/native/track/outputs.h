@@ -1,0 +1,11 @@
+// What Python does with a tracked report: shows it, and offloads by it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace finegrad::python {
+
+void bind_show(nanobind::module_& module);
+void bind_offload(nanobind::module_& module);
+
+}  // namespace finegrad::python

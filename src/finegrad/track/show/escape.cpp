@@ -1,0 +1,29 @@
+// Keeps the user's text from being read as anything else.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "finegrad/track/show/writers.h"
+
+namespace finegrad::track {
+namespace {
+
+std::string dumped(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+}  // namespace
+
+std::string json_string(std::string_view text) {
+  std::string quoted = dumped(text);
+  if (quoted.find('<') == std::string::npos) return quoted;
+  std::string safe;
+  for (const char c : quoted) safe += c == '<' ? "\\u003c" : std::string(1, c);
+  return safe;
+}
+
+std::string valid_utf8(std::string_view text) {
+  const bool is_ascii = std::ranges::all_of(text, [](unsigned char c) { return c < 0x80; });
+  return is_ascii ? std::string(text) : nlohmann::json::parse(dumped(text)).get<std::string>();
+}
+
+}  // namespace finegrad::track
