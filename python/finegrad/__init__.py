@@ -3,6 +3,18 @@
 from finegrad._dag import DagNet
 from finegrad._explain import Explanation, explain
 from finegrad._jit import jit
+from finegrad._split import Passes, Saved, SavedTensor, split
 from finegrad._track import Log, track
 
-__all__ = ["DagNet", "Explanation", "Log", "explain", "jit", "track"]
+__all__ = [
+    "DagNet",
+    "Explanation",
+    "Log",
+    "Passes",
+    "Saved",
+    "SavedTensor",
+    "explain",
+    "jit",
+    "split",
+    "track",
+]

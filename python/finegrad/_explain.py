@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from finegrad._jit import runner_of
+from finegrad._split import Passes
 
 
 class Unbatched(NamedTuple):
@@ -96,7 +97,12 @@ def _by_line(sites: Iterable[tuple[str, int, int]]) -> list[Unbatched]:
 
 
 def explain(decorated: object) -> Explanation:
-    """Describe the last call of a function, method or module that `jit` returned."""
+    """Describe the last call of a function, method or module that `jit` returned, or of passes."""
+    if isinstance(decorated, Passes):
+        account = explain(decorated._jitted)
+        if decorated._jitted._finegrad_replay is None or not account.native:
+            return account
+        return replace(account, reason="split replays only calls of many small ops")
     runner = runner_of(decorated)
     if runner is None:
         return Explanation("eager", "FINEGRAD_DISABLE is set", "Unset it to use finegrad.")

@@ -120,6 +120,15 @@ def _twin_class(base: type) -> Any:
     return type(base.__name__, (base,), namespace)
 
 
+def undecorated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What `jit` was given, if it returned `function`."""
+    if isinstance(function, types.MethodType) and isinstance(function.__func__, Jitted):
+        return types.MethodType(undecorated(function.__func__), function.__self__)
+    if isinstance(function, Jitted):
+        return undecorated(function.__wrapped__)
+    return getattr(function, "_finegrad_original", function)
+
+
 def runner_of(decorated: object) -> Runner | None:
     """The runner behind a decorated function, method or module; None if finegrad is disabled."""
     target = decorated.forward if isinstance(decorated, nn.Module) else decorated

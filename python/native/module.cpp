@@ -4,6 +4,7 @@
 #include "native/dag/dag.h"
 #include "native/ops/dispatch.h"
 #include "native/replay/replay.h"
+#include "native/split/split.h"
 #include "native/tensor/lazy_number.h"
 #include "native/track/outputs.h"
 #include "native/track/track.h"
@@ -28,4 +29,5 @@ NB_MODULE(_native, module) {
   bind_track(module);
   bind_show(module);
   bind_offload(module);
+  bind_split(module);
 }

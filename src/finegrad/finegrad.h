@@ -22,4 +22,5 @@
 #include "finegrad/ops/statistics.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
+#include "finegrad/split/split.h"
 #include "finegrad/tensor/error.h"

@@ -20,6 +20,7 @@ LAYERS = [
     "io",
     "nn",
     "dag",
+    "split",
     "track",
 ]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)', re.MULTILINE)

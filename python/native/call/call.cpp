@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "finegrad/tensor/interrupts.h"
+#include "native/call/capture.h"
 #include "native/call/custom_function.h"
 #include "native/call/doors.h"
 #include "native/call/fallback.h"
@@ -187,6 +188,7 @@ nb::object Call::run(nb::handle function, const Arguments& arguments) {
     return result;
   } catch (const nb::python_error&) {
     held.clear();
+    state.capture = nullptr;
     close_call(state);
     hand_over(state, /*body_continues=*/false);
     replace_leaks(state, nb::none(), /*search_everywhere=*/false);
@@ -198,6 +200,7 @@ nb::object Call::finish(nb::object result) {
   State& state = *state_;
   close_call(state);
   if (!open_calls.empty()) claim_objects(state, result.ptr());
+  if (state.capture != nullptr) state.capture->take(state, result);
   hand_over(state, /*body_continues=*/false);
   result = nb::borrow(unwrapped(result.ptr()));
   replace_leaks(state, result, /*search_everywhere=*/true);

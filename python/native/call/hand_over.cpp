@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "finegrad/autograd/view_set.h"
+#include "native/call/capture.h"
 #include "native/call/encoded.h"
 #include "native/call/members.h"
 #include "native/call/state.h"
@@ -120,6 +121,7 @@ class Handover {
       leaf.attr("grad") = nb::handle(unwrapped(gradient.ptr()));
     }
     while (state_.encoded.first() != nullptr) decode(state_.encoded.first());
+    if (Capture* capture = std::exchange(state_.capture, nullptr)) capture->finish(watches_);
   }
 
  private:
@@ -373,6 +375,7 @@ class Handover {
 
 void hand_over(State& state, bool body_continues) {
   state.encoded_inputs.reset();
+  if (body_continues) state.capture = nullptr;
   if (state.live.first() == nullptr && state.imports.all().empty()) return;
   Handover(state, body_continues).run();
 }

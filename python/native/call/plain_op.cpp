@@ -141,6 +141,9 @@ class PlainOp::Derivative final : public Function {
 
   std::string_view name() const override { return op_->name(); }
 
+  // PyTorch computes a convolution's gradients apart, and only those asked for.
+  bool is_separable() const override { return graph_.get() && name().starts_with("conv"); }
+
   Tensors backward(const FunctionContext& context) override {
     if (modes.grad_enabled) return differentiate_operation(operation(context), context);
     std::vector<bool> seeded;

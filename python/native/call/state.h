@@ -46,6 +46,8 @@ class ObjectList {
   NativeTensor* head_ = nullptr;
 };
 
+struct Capture;
+
 struct Call::State {
   Call* call = nullptr;
   State* outer = nullptr;  // on this thread
@@ -60,6 +62,7 @@ struct Call::State {
   Inheritance inherited;            // from the graph that this call differentiates
   nb::dict fallbacks;
   nb::object encoded_inputs;       // a `finegrad._encoding.Inputs`, once a guard has needed one
+  Capture* capture = nullptr;      // unless a part of the history has gone to PyTorch
   PyFrameObject* entry = nullptr;  // the frame that opened the doors
 
   // PyTorch releases the GIL, so the threads of one body take turns: a hand-over starts once none

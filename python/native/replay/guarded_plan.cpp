@@ -5,6 +5,7 @@
 
 #include "finegrad/trace/portable.h"
 #include "native/call/regions.h"
+#include "native/call/state.h"
 #include "native/replay/lazy_recording.h"
 #include "native/tensor/convert.h"
 
@@ -238,6 +239,8 @@ GuardedPlan::Outcome GuardedPlan::replay(Call& call, const Invocation& invocatio
     natives.append(template_.wrap_output(natives.size(), std::move(output)));
   outputs.reset();
   tensors.clear();
+  // Those that are stored keep their history, and are not told from the result here.
+  if (!stores_.empty()) own_call()->capture = nullptr;
   const std::vector<nb::object> parts =
       template_.build(bindings, nb::tuple(call.finish(std::move(natives))));
   for (const Store& store : stores_) store.destination.store(bindings, parts[store.part]);

@@ -3,6 +3,8 @@
 
 #include <stdexcept>
 
+#include "native/call/capture.h"
+#include "native/call/state.h"
 #include "native/replay/lazy_recording.h"
 
 namespace finegrad::python {
@@ -20,7 +22,7 @@ Reason with_note(const Reason& reason, const char* note) {
 
 }  // namespace
 
-nb::object Runner::call(const Invocation& invocation) {
+nb::object Runner::call(const Invocation& invocation, Capture* capture) {
   if (Call::current() != nullptr) return run_nested(invocation);
   ++calls_;
   if (const Reason reason = obstacle(invocation.args, invocation.kwargs)) {
@@ -31,6 +33,7 @@ nb::object Runner::call(const Invocation& invocation) {
   }
   const Bypass::Trial trial(bypass_);
   Call call;
+  if (capture != nullptr) capture->begin(*own_call());
   const Reason reason = reason_to_stay_eager();
   const Regions::Scope regions(reason ? nullptr : regions_);
   if (!reason) return run_or_replay(call, invocation);

@@ -11,6 +11,8 @@
 
 namespace finegrad::python {
 
+struct Capture;
+
 // Threads share a runner under the GIL. Any step that runs Python may let another call in, so a
 // call holds what it uses by `shared_ptr`.
 class Runner {
@@ -18,7 +20,8 @@ class Runner {
   enum class Replay : uint8_t { Never, IfSafe, Always };
   explicit Runner(Replay replay) : replay_(replay) {}
 
-  nb::object call(const Invocation& invocation);
+  // `capture` is offered the history of the result.
+  nb::object call(const Invocation& invocation, Capture* capture = nullptr);
   // For the same method on another instance. It starts from this one's census, and shares no plans.
   Runner sibling() const;
 

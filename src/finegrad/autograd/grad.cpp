@@ -27,6 +27,11 @@ std::vector<Tensor> grad(std::span<const Tensor> outputs, std::span<const Tensor
   return results;
 }
 
+Tensor without_values(const Edge& edge) {
+  return {Root::make(Storage::allocate(edge.node->dtype, 0), edge.node), edge.layout, edge.offset,
+          edge.lineage};
+}
+
 std::vector<Tensor> leaf_gradients(std::span<const Tensor> outputs,
                                    std::span<const Ref<Node>> leaves, std::span<const Tensor> seeds,
                                    GradOptions options) {

@@ -37,6 +37,9 @@ Tensor make_leaf(const Tensor& x, std::shared_ptr<Leaf> leaf = std::make_shared<
 // Null unless `node` is a leaf's.
 Leaf* as_leaf(const Node* node);
 
+// An output to sweep from that keeps no values alive, since a sweep reads only its edge.
+Tensor without_values(const Edge& edge);
+
 // `grad` for whole leaves, named by their nodes. Each gradient has its leaf's shape and strides,
 // and may share memory with a seed or with another.
 std::vector<Tensor> leaf_gradients(std::span<const Tensor> outputs,

@@ -5,14 +5,11 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
-#include "finegrad/plan/compile.h"
 #include "finegrad/trace/portable.h"
 
 namespace finegrad {
 namespace {
 
-// A Jacobian asks for one output at a time, and each choice would have a plan.
-constexpr size_t kMostPlans = 16;
 // A host may need this many traced sweeps before it can guard one.
 constexpr int64_t kFreeAttempts = 3;
 
@@ -51,43 +48,46 @@ std::vector<Ref<Node>> ReplayedBackward::unfold(Node& hub) const {
   return image_.rebuild(sources, restore(saved));
 }
 
-Tensors ReplayedBackward::sweep(const FunctionContext& context, std::span<const Tensor> seeds,
-                                std::span<const Ref<Storage>> values) const {
-  const bool create_graph = modes.grad_enabled;
-  std::vector<Ref<Node>> sources;
-  std::vector<Ref<Node>> asked;
+ReplayedBackward::Rebuilt ReplayedBackward::rebuild(const FunctionContext& context,
+                                                    std::span<const Ref<Storage>> values) const {
+  Rebuilt tape;
   for (size_t i = 0; i < input_layouts_.size(); ++i) {
     const Edge& edge = context.edges[i];
-    sources.push_back(
-        relay_node(input_layouts_[i], edge.node->dtype, create_graph ? edge : Edge{}));
-    if (context.needs_grad[i]) asked.push_back(sources.back());
+    tape.sources.push_back(
+        relay_node(input_layouts_[i], edge.node->dtype, modes.grad_enabled ? edge : Edge{}));
   }
-  Tensors outputs;
-  for (Ref<Node>& node : image_.rebuild(sources, values)) {
-    // A sweep reads an output's node and shape, never its values.
-    const Layout layout = Layout::contiguous({node->size});
-    Ref<Storage> nothing = Storage::allocate(node->dtype, 0);
-    outputs.emplace_back(Root::make(std::move(nothing), std::move(node)), layout);
+  for (const Ref<Node>& node : image_.rebuild(tape.sources, values))
+    tape.outputs.push_back(without_values({node, Layout::contiguous({node->size})}));
+  return tape;
+}
+
+Tensors ReplayedBackward::sweep(const FunctionContext& context, std::span<const Tensor> seeds,
+                                std::span<const Ref<Storage>> values) const {
+  const Rebuilt tape = rebuild(context, values);
+  std::vector<Ref<Node>> asked;
+  for (size_t i = 0; i < tape.sources.size(); ++i) {
+    if (context.needs_grad[i]) asked.push_back(tape.sources[i]);
   }
-  Tensors found = leaf_gradients(outputs, asked, seeds, {.create_graph = create_graph});
-  Tensors gradients(sources.size());
+  Tensors found = leaf_gradients(tape.outputs, asked, seeds, {.create_graph = modes.grad_enabled});
+  Tensors gradients(tape.sources.size());
   for (size_t i = 0, next = 0; i < gradients.size(); ++i) {
     if (context.needs_grad[i]) gradients[i] = std::move(found[next++]);
   }
   return gradients;
 }
 
-// The program's inputs are the function's saved tensors, then the seeds.
-Tensors ReplayedBackward::trace(Plan& plan, const FunctionContext& context) {
-  const std::vector<Ref<Storage>> values = restore(context.saved);
-  Tensors seeds;
-  for (const Tensor& seed : context.grads) seeds.push_back(seed.defined() ? clone(seed) : seed);
+Tensors ReplayedBackward::copies_of(std::span<const Tensor> seeds) {
+  Tensors copies;
+  for (const Tensor& seed : seeds) copies.push_back(seed.defined() ? clone(seed) : seed);
+  return copies;
+}
 
+plan::Request ReplayedBackward::declare(Recorder& traced, size_t saved_count,
+                                        std::span<const Ref<Storage>> values,
+                                        std::span<const Tensor> seeds) const {
   plan::Request request;
   request.is_reverse_sweep = true;
-  request.first_output = plan::kFirstInput + static_cast<Id>(context.saved.size());
-  const Portable portable(options_.passes.portable);
-  Recorder traced;
+  request.first_output = plan::kFirstInput + static_cast<Id>(saved_count);
   for (size_t i = 0; i < values.size(); ++i) {
     const SavedBuffer& buffer = buffers_[i];
     traced.declare(*values[i],
@@ -101,47 +101,62 @@ Tensors ReplayedBackward::trace(Plan& plan, const FunctionContext& context) {
     traced.declare(seed.storage(), TraceBuffer::Origin::Input);
     request.inputs.push_back({{request.first_output++}});
   }
+  return request;
+}
+
+std::vector<bool> ReplayedBackward::ask_for(const Tensors& gradients, Recorder& traced,
+                                            plan::Request& request) {
+  std::vector<bool> reached;
+  for (const Tensor& gradient : gradients) {
+    reached.push_back(gradient.defined());
+    if (gradient.defined()) request.outputs.push_back(traced.buffer_of(gradient.storage()));
+  }
+  return reached;
+}
+
+Guard ReplayedBackward::watch(const std::function<void()>& sweep) const {
+  if (image_.has_custom_functions() && options_.watch_backward)
+    return options_.watch_backward(sweep);
+  sweep();
+  return [] { return true; };
+}
+
+Tensors ReplayedBackward::trace(Plan& plan, const FunctionContext& context) {
+  const std::vector<Ref<Storage>> values = restore(context.saved);
+  const Tensors seeds = copies_of(context.grads);
+  const Portable portable(options_.passes.portable);
+  Recorder traced;
+  plan::Request request = declare(traced, context.saved.size(), values, seeds);
 
   Tensors gradients;
   bool is_exact = true;
-  const auto run = [&] {
+  Guard guard = watch([&] {
     const Padding padding(options_.has_only_own_derivatives);
     gradients = sweep(context, seeds, values);
     is_exact = padding.left_no_mark(gradients);
-  };
-  Guard guard = [] { return true; };
-  if (image_.has_custom_functions() && options_.watch_backward) {
-    guard = options_.watch_backward(run);
-  } else {
-    run();
-  }
+  });
   traced.stop();
   if (!is_exact) return sweep(context, seeds, values);
   if (!guard || !traced.refusal().empty()) return gradients;
 
-  plan.reached.clear();
-  for (const Tensor& gradient : gradients) {
-    plan.reached.push_back(gradient.defined());
-    if (gradient.defined()) request.outputs.push_back(traced.buffer_of(gradient.storage()));
-  }
+  plan.reached = ask_for(gradients, traced, request);
   last_ = plan.program =
       plan::compile(std::move(traced.trace()), std::move(request), options_.passes);
   plan.guard = std::move(guard);
   return gradients;
 }
 
-std::optional<Tensors> ReplayedBackward::replay(const Plan& plan, const FunctionContext& context) {
-  if (!plan.program || !plan.guard()) return std::nullopt;
-  std::vector<std::byte*> inputs;
-  for (const Tensor& saved : context.saved) inputs.push_back(saved.view().data());
+std::vector<std::byte*> ReplayedBackward::bases_of(const FunctionContext& context) {
+  std::vector<std::byte*> bases;
+  for (const Tensor& saved : context.saved)
+    bases.push_back(saved.defined() ? saved.view().data() : nullptr);
   for (const Tensor& seed : context.grads) {
-    if (seed.defined()) inputs.push_back(seed.view().data());
+    if (seed.defined()) bases.push_back(seed.view().data());
   }
-  // Another thread may replace the plan while this one runs it.
-  const std::shared_ptr<const plan::Program> program = last_ = plan.program;
-  const std::vector<bool> reached = plan.reached;
-  ProgramRun run(*program, inputs, options_);
-  if (run.miss) return std::nullopt;
+  return bases;
+}
+
+Tensors ReplayedBackward::gradients_of(ProgramRun& run, const std::vector<bool>& reached) const {
   Tensors gradients(reached.size());
   for (size_t i = 0, next = 0; i < gradients.size(); ++i) {
     if (reached[i])
@@ -150,23 +165,33 @@ std::optional<Tensors> ReplayedBackward::replay(const Plan& plan, const Function
   return gradients;
 }
 
-Tensors ReplayedBackward::backward(const FunctionContext& context) {
-  refuse_replay("it runs the backward of an earlier call");
-  std::vector<bool> choice = context.needs_grad;
-  for (const Tensor& seed : context.grads) choice.push_back(seed.defined());
-  if (modes.grad_enabled || (plans_.size() == kMostPlans && !plans_.contains(choice))) {
-    return sweep(context, context.grads, restore(context.saved));
-  }
-  Plan& plan = plans_[choice];
-  if (std::optional<Tensors> gradients = replay(plan, context)) {
-    plan.failures = 0;
-    return std::move(*gradients);
-  }
-  if (plan.rest-- > 0) return sweep(context, context.grads, restore(context.saved));
+std::optional<Tensors> ReplayedBackward::replay(const Plan& plan, const FunctionContext& context) {
+  if (!plan.program || !plan.guard()) return std::nullopt;
+  // Another thread may replace the plan while this one runs it.
+  const std::shared_ptr<const plan::Program> program = last_ = plan.program;
+  const std::vector<bool> reached = plan.reached;
+  ProgramRun run(*program, bases_of(context), options_);
+  if (run.miss) return std::nullopt;
+  return gradients_of(run, reached);
+}
+
+bool ReplayedBackward::is_due(Plan& plan) {
+  if (plan.rest-- > 0) return false;
   ++plan.failures;
   plan.rest =
       plan.failures <= kFreeAttempts ? 0 : int64_t{4} << std::min<int64_t>(plan.failures, 16);
-  return trace(plan, context);
+  return true;
+}
+
+Tensors ReplayedBackward::backward(const FunctionContext& context) {
+  refuse_replay("it runs the backward of an earlier call");
+  Plan* plan = modes.grad_enabled ? nullptr : plan_for(plans_, context, context.needs_grad);
+  if (std::optional<Tensors> gradients = plan != nullptr ? replay(*plan, context) : std::nullopt) {
+    plan->failures = 0;
+    return std::move(*gradients);
+  }
+  if (plan != nullptr && is_due(*plan)) return trace(*plan, context);
+  return sweep(context, context.grads, restore(context.saved));
 }
 
 }  // namespace finegrad

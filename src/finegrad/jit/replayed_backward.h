@@ -11,6 +11,7 @@
 #include "finegrad/jit/program_run.h"
 #include "finegrad/jit/tape_image.h"
 #include "finegrad/ops/function.h"
+#include "finegrad/plan/compile.h"
 
 namespace finegrad {
 
@@ -31,6 +32,8 @@ class ReplayedBackward final : public Function {
 
   std::string_view name() const override { return "a replayed call"; }
   Tensors backward(const FunctionContext& context) override;
+  Tensors first_half(const FunctionContext& context, const std::vector<bool>& later,
+                     Postponed& rest) override;
 
   // As `Folded::unfold`, for a node that has this function.
   std::vector<Ref<Node>> unfold(Node& hub) const;
@@ -39,6 +42,9 @@ class ReplayedBackward final : public Function {
   const plan::Program* program() const { return last_.get(); }
 
  private:
+  // A Jacobian asks for one output at a time, and each choice would have a plan.
+  static constexpr size_t kMostPlans = 16;
+
   // For one choice of seeds and gradients.
   struct Plan {
     std::shared_ptr<const plan::Program> program;
@@ -48,6 +54,45 @@ class ReplayedBackward final : public Function {
     int64_t rest = 0;           // sweeps before the next attempt
   };
 
+  // The same in two halves. The second's inputs are the saved tensors, then the first's arena.
+  struct Halves : Plan {
+    std::shared_ptr<const plan::Program> second;
+    std::vector<bool> second_reached;
+    std::vector<size_t> unread;  // saved tensors
+    bool may_miss = false;       // the second half then sweeps, for which it needs everything
+  };
+  // The eager tape, with a node in the place of each input.
+  struct Rebuilt {
+    Tensors outputs;
+    std::vector<Ref<Node>> sources;
+  };
+
+  // Null if there are too many choices.
+  template <class P>
+  static P* plan_for(std::map<std::vector<bool>, P>& plans, const FunctionContext& context,
+                     std::vector<bool> choice) {
+    for (const Tensor& seed : context.grads) choice.push_back(seed.defined());
+    return plans.size() == kMostPlans && !plans.contains(choice) ? nullptr : &plans[choice];
+  }
+  // After a failed replay: whether to trace this sweep.
+  static bool is_due(Plan& plan);
+  static Tensors copies_of(std::span<const Tensor> seeds);
+  // Of the saved tensors, then of the defined ones among `grads`.
+  static std::vector<std::byte*> bases_of(const FunctionContext& context);
+  // Declares the inputs of a program: the function's saved tensors, then the seeds.
+  plan::Request declare(Recorder& traced, size_t saved_count, std::span<const Ref<Storage>> values,
+                        std::span<const Tensor> seeds) const;
+  // Makes the defined gradients the program's outputs, and says which they are.
+  static std::vector<bool> ask_for(const Tensors& gradients, Recorder& traced,
+                                   plan::Request& request);
+  Guard watch(const std::function<void()>& sweep) const;
+  Tensors gradients_of(ProgramRun& run, const std::vector<bool>& reached) const;
+  Rebuilt rebuild(const FunctionContext& context, std::span<const Ref<Storage>> values) const;
+
+  std::optional<Tensors> replay_halves(const Halves& plan, const FunctionContext& context,
+                                       Postponed& rest);
+  Tensors trace_halves(Halves& plan, const FunctionContext& context,
+                       const std::vector<bool>& later);
   std::optional<Tensors> replay(const Plan& plan, const FunctionContext& context);
   Tensors trace(Plan& plan, const FunctionContext& context);
   std::vector<Ref<Storage>> restore(std::span<const Tensor> saved) const;
@@ -59,6 +104,7 @@ class ReplayedBackward final : public Function {
   std::vector<Layout> input_layouts_;
   ReplayOptions options_;
   std::map<std::vector<bool>, Plan> plans_;
+  std::map<std::vector<bool>, Halves> halves_;
   std::shared_ptr<const plan::Program> last_;
 };
 

@@ -53,6 +53,13 @@ TapeImage::TapeImage(std::span<const Tensor> outputs, std::span<const Ref<Node>>
   for (const Tensor& output : outputs) outputs_.push_back(number_of(output.root().node));
 }
 
+void TapeImage::replace_payloads(
+    const std::function<std::shared_ptr<Payload>(const Payload&)>& replace) {
+  for (Record& record : records_) {
+    if (record.payload) record.payload = replace(*record.payload);
+  }
+}
+
 std::vector<Ref<Node>> TapeImage::rebuild(std::span<const Ref<Node>> sources,
                                           std::span<const Ref<Storage>> values) const {
   const auto place = [&](const Link& link) {

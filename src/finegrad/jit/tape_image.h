@@ -2,6 +2,7 @@
 // gives the tape that an eager call would have left.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "finegrad/tape/tensor.h"
@@ -18,6 +19,9 @@ class TapeImage {
   // The trace's buffers that the tape saved or takes offsets from.
   const std::vector<Id>& buffers() const { return buffers_; }
   bool has_custom_functions() const { return has_custom_functions_; }
+
+  // Gives each custom function's node `replace(payload)` as its payload.
+  void replace_payloads(const std::function<std::shared_ptr<Payload>(const Payload&)>& replace);
 
   // The outputs' nodes. `values` has a storage for each of `buffers`.
   std::vector<Ref<Node>> rebuild(std::span<const Ref<Node>> sources,

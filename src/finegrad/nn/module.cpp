@@ -64,6 +64,14 @@ uint64_t Module::revision() const {
 
 Tensors Module::parameters() const { return Members(*this).parameters_; }
 
+std::vector<std::string> Module::parameter_names() const {
+  std::vector<std::string> names;
+  for (const Members own(*this); const Members::Entry& entry : own.entries_) {
+    if (entry.parameter == names.size()) names.push_back(entry.name);
+  }
+  return names;
+}
+
 NamedTensors Module::state_dict() const {
   NamedTensors state;
   const Members own(*this);

@@ -55,6 +55,8 @@ class Module {
 
   // Each tensor once, in the order named.
   Tensors parameters() const;
+  // The first name of each.
+  std::vector<std::string> parameter_names() const;
   // Under PyTorch's names, such as "encoder.0.weight". A tied tensor is there under each of its.
   NamedTensors state_dict() const;
   // Writes `state` into the parameters, converting between floating-point dtypes. If a name is

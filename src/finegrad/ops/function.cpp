@@ -133,6 +133,10 @@ Function* function_of(const Node& node) {
   return static_cast<const FunctionCall*>(node.payload())->function.get();
 }
 
+Function& function_of(const Payload& call) {
+  return *static_cast<const FunctionCall&>(call).function;
+}
+
 std::shared_ptr<Payload> with_function(const Payload& call, std::shared_ptr<Function> function) {
   auto other = std::make_shared<FunctionCall>(static_cast<const FunctionCall&>(call));
   other->function = std::move(function);
@@ -149,8 +153,8 @@ bool run_function_half(Backward& b, const std::vector<bool>& later) {
   std::shared_ptr<Payload>& call = b.node.extras->payload;
   const auto finish = [keeps_alive = call, finish = std::move(rest.finish)](
                           const FunctionContext& context) { return finish(context); };
-  call = with_function(*call,
-                       std::make_shared<Callables>(std::string(function_of(b.node)->name()), finish));
+  call = with_function(
+      *call, std::make_shared<Callables>(std::string(function_of(b.node)->name()), finish));
   for (const size_t i : rest.unread) b.node.saved()[i].clear();
   b.sweep.parcels[b.slot] = std::move(rest.kept);
   return true;

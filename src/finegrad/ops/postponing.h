@@ -15,6 +15,7 @@ void release(Node& node);
 
 // The custom function of a hub node; null for any other.
 Function* function_of(const Node& node);
+Function& function_of(const Payload& call);
 // The payload of a hub, with another function.
 std::shared_ptr<Payload> with_function(const Payload& call, std::shared_ptr<Function> function);
 
