@@ -39,6 +39,7 @@ bench: build .venv/bench.installed
 	cmake --build $(BUILD) --target handwritten
 	$(BIN)/python -m benchmarks --full --save $(RESULTS) $(OPTIONS)
 	$(BIN)/python -m benchmarks.report $(RESULTS)
+	$(BIN)/python -m benchmarks.split
 
 bench-docs: .venv/bench.installed
 	$(BIN)/python -m benchmarks.report $(RESULTS) --publish

@@ -49,7 +49,7 @@ std::string order_text(const Dims& dims) {
   return dims.size() == 2 ? ".T" : ".permute(" + list_text(ranks) + ')';
 }
 
-std::string subscript_text(std::vector<std::string> parts) {
+std::string subscript_text(const std::vector<std::string>& parts) {
   std::string text;
   for (const std::string& part : parts) text += (text.empty() ? "[" : ", ") + part;
   return text.empty() ? text : text + ']';
@@ -79,7 +79,7 @@ std::optional<std::string> index_text(const Layout& tensor, const Layout& view, 
     parts[dim] = slice_text(starts[dim], view->sizes[own], step, tensor->sizes[dim]);
   }
   while (!parts.empty() && parts.back() == ":") parts.pop_back();
-  return subscript_text(std::move(parts)) + order_text(used);
+  return subscript_text(parts) + order_text(used);
 }
 
 std::string strided_text(const Layout& tensor, const Layout& view, int64_t offset) {
@@ -104,7 +104,7 @@ std::string new_axes_text(const Layout& view) {
   for (int dim = 0; dim < view->rank(); ++dim) {
     if (moves(view, dim) || !parts.empty()) parts.emplace_back(moves(view, dim) ? ":" : "None");
   }
-  return std::ranges::count(parts, "None") == 0 ? "" : subscript_text(std::move(parts));
+  return std::ranges::count(parts, "None") == 0 ? "" : subscript_text(parts);
 }
 
 bool is_broadcast_of(const Layout& tensor, const Layout& view) {

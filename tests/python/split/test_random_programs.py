@@ -29,7 +29,7 @@ def replays_in_halves(seed):
     def function(*args):
         given = [weights.get(f"w{i}", value) for i, value in enumerate(args)]
         results = program(*map(copy, given))
-        return sum(((x + i).sin().sum() for i, x in enumerate(results)), torch.zeros(()))
+        return sum(((x.double() + i).sin().sum() for i, x in enumerate(results)), torch.zeros(()))
 
     ways = [finegrad.split(function), planned(function)]
     for call in (0, 1, 2, 3, 4, 5):
