@@ -2,6 +2,7 @@
 
 from finegrad._dag import DagNet
 from finegrad._explain import Explanation, explain
+from finegrad._export import export
 from finegrad._jit import jit
 from finegrad._split import Passes, Saved, SavedTensor, split
 from finegrad._track import Log, track
@@ -14,6 +15,7 @@ __all__ = [
     "Saved",
     "SavedTensor",
     "explain",
+    "export",
     "jit",
     "split",
     "track",

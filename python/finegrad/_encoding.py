@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 _MAX_RANK = 8
 _NATIVE = {torch.bool, torch.int32, torch.int64, torch.float32, torch.float64}
-_WIDER = {
+WIDER = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
     torch.uint8: torch.int32,
@@ -54,7 +54,7 @@ def encode(tensor: Tensor) -> Tensor:
         return tensor
     if tensor.is_complex():
         return torch.view_as_real(tensor)
-    return _convert(tensor, _WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
+    return _convert(tensor, WIDER[tensor.dtype]) if tensor.dtype in WIDER else tensor
 
 
 def decode(encoding: Tensor, dtype: torch.dtype) -> Tensor:

@@ -23,27 +23,27 @@ _CONSTANTS = (
 
 
 @dataclasses.dataclass(slots=True)
-class _Hole:
+class Hole:
     position: int
 
 
-def _map(value: Any, leaf: Callable[[Any], Any]) -> Any:
+def map_leaves(value: Any, leaf: Callable[[Any], Any]) -> Any:
     """A copy of nested containers, with `leaf` applied to everything else in them."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return kind([_map(item, leaf) for item in value])
+        return kind([map_leaves(item, leaf) for item in value])
     if kind is dict:
-        return {key: _map(item, leaf) for key, item in value.items()} if value else {}
+        return {key: map_leaves(item, leaf) for key, item in value.items()} if value else {}
     if kind is slice:
-        return slice(*_map((value.start, value.stop, value.step), leaf))
+        return slice(*map_leaves((value.start, value.stop, value.step), leaf))
     if issubclass(kind, tuple) and kind is not torch.Size:
-        return getattr(kind, "_make", kind)([_map(item, leaf) for item in value])
+        return getattr(kind, "_make", kind)([map_leaves(item, leaf) for item in value])
     return leaf(value)
 
 
 def _hollow(value: Any) -> tuple[Any, list[Any], list[Any]]:
     """`value` with holes for its tensors, those tensors, each once, and all else that it holds."""
-    holes: dict[int, _Hole] = {}
+    holes: dict[int, Hole] = {}
     tensors: list[Any] = []
     others: list[Any] = []
 
@@ -52,29 +52,29 @@ def _hollow(value: Any) -> tuple[Any, list[Any], list[Any]]:
             others.append(item)
             return item
         if id(item) not in holes:
-            holes[id(item)] = _Hole(len(tensors))
+            holes[id(item)] = Hole(len(tensors))
             tensors.append(item)
         return holes[id(item)]
 
-    return _map(value, replace), tensors, others
+    return map_leaves(value, replace), tensors, others
 
 
-def _fill(template: Any, tensors: Sequence[Any]) -> Any:
-    return _map(template, lambda item: tensors[item.position] if type(item) is _Hole else item)
+def fill(template: Any, tensors: Sequence[Any]) -> Any:
+    return map_leaves(template, lambda item: tensors[item.position] if type(item) is Hole else item)
 
 
 def _holes(template: Any) -> list[int]:
     if template is None:
         return []
-    return sorted({item.position for item in _hollow(template)[2] if type(item) is _Hole})
+    return sorted({item.position for item in _hollow(template)[2] if type(item) is Hole})
 
 
 def _is_flat(template: Any, count: int) -> bool:
     """Whether it is a tensor, or `count` different ones in a sequence that its type can rebuild."""
-    if type(template) is _Hole:
+    if type(template) is Hole:
         return True
     is_sequence = isinstance(template, (tuple, list)) and not hasattr(template, "_make")
-    return is_sequence and 0 < len(template) == count and all(type(t) is _Hole for t in template)
+    return is_sequence and 0 < len(template) == count and all(type(t) is Hole for t in template)
 
 
 def is_constant(value: object) -> bool:
@@ -170,7 +170,7 @@ class Outcome(NamedTuple):
     template: Any
 
     def assemble(self, tensors: Sequence[Any]) -> Any:
-        return _fill(self.template, tensors)
+        return fill(self.template, tensors)
 
 
 class Operation(_Recorded):
@@ -213,7 +213,7 @@ class Operation(_Recorded):
         operands = given.copy()
         for i, dtype in self.encoded:
             operands[i] = decode(given[i], dtype)
-        args, kwargs = _fill(self.arguments, operands)
+        args, kwargs = fill(self.arguments, operands)
         args = [item.build() if type(item) is Sparse else item for item in args]
         template, results, values = _hollow(self.function(*args, **kwargs))
         return _Run(given, operands, template, values, results, [encode(t) for t in results])
@@ -241,6 +241,7 @@ class Operation(_Recorded):
             _restore(states)
             return None
         self.fresh = [k for k, place in enumerate(places) if place.kind in ("output", "leaf")]
+        self.template, self.result_dtypes = run.template, [t.dtype for t in run.results]
         outputs = [_dense(t) for t in self._outputs(run)]
         has_history = any(output.grad_fn for output in outputs)
         is_random = self._drew(states)
@@ -271,7 +272,7 @@ class Operation(_Recorded):
             return False
         if self.written:
             first = self.arguments[0][:1]
-            fits = first == (_Hole(0),) and self.written == [0] and places == [Place("operand", 0)]
+            fits = first == (Hole(0),) and self.written == [0] and places == [Place("operand", 0)]
         else:
             fits = all(place.kind == "output" and place.model is None for place in places)
         return fits and _is_flat(template, len(places)) and all(t.numel() for t in tensors)
@@ -341,12 +342,16 @@ class Operation(_Recorded):
             _restore(current)
 
 
-def plain_operation(function: Any, args: Any, kwargs: dict[str, Any], count: int) -> Operation:
+def plain_operation(
+    function: Any, args: Any, kwargs: dict[str, Any], count: int, is_sequence: bool, draws: bool
+) -> Operation:
     """An operation as `start` leaves it if it is plain and gives `count` tensors."""
     operation = Operation(function, args, kwargs)
     operation.take_operands()
     operation.encoded, operation.values = [], None
     operation.fresh = [] if operation.written else list(range(count))
+    operation.template = tuple(map(Hole, range(count))) if is_sequence else Hole(0)
+    operation.result_dtypes, operation.has_effects = [], draws
     return operation
 
 

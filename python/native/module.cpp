@@ -2,6 +2,7 @@
 #include "native/call/call.h"
 #include "native/call/python_api.h"
 #include "native/dag/dag.h"
+#include "native/export/export.h"
 #include "native/ops/dispatch.h"
 #include "native/replay/replay.h"
 #include "native/split/split.h"
@@ -26,6 +27,7 @@ NB_MODULE(_native, module) {
   bind_wiring(module);
   bind_dag_calls(module);
   bind_replay(module);
+  bind_export(module);
   bind_track(module);
   bind_show(module);
   bind_offload(module);

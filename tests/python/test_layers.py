@@ -17,6 +17,7 @@ LAYERS = [
     "exec",
     "jit",
     "region",
+    "export",
     "io",
     "nn",
     "dag",

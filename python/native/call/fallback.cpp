@@ -11,6 +11,7 @@
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "native/call/encoded.h"
+#include "native/call/host_routine.h"
 #include "native/call/leaks.h"
 #include "native/call/members.h"
 #include "native/call/plain_fallback.h"
@@ -36,14 +37,16 @@ class Operation {
   std::string name_;
 };
 
-class PyTorchRoutine : public Routine {
+class PyTorchRoutine : public HostRoutine {
  public:
   explicit PyTorchRoutine(const nb::object& operation)
       : operation_(operation), has_effects_(is_true(operation.attr("has_effects"))) {}
 
   std::string_view name() const override { return operation_.name(); }
   bool has_effects() const override { return has_effects_; }
-  bool needs_host() const override { return true; }
+  nb::object operation(size_t /*inputs*/, size_t /*outputs*/) const override {
+    return operation_.object();
+  }
 
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
     run_in_plan(

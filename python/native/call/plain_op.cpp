@@ -84,7 +84,7 @@ std::pair<Memory, nb::object> memory_of_gradient(nb::handle gradient) {
 }  // namespace
 
 // The gradients of some inputs in a plan: its inputs are the op's, then the seeds.
-class PlainOp::Gradient final : public Routine {
+class PlainOp::Gradient final : public HostRoutine {
  public:
   Gradient(std::shared_ptr<const PlainOp> op, std::vector<bool> wanted, std::vector<bool> seeded)
       : op_(std::move(op)),
@@ -94,7 +94,20 @@ class PlainOp::Gradient final : public Routine {
 
   std::string_view name() const override { return name_; }
 
-  bool needs_host() const override { return true; }
+  nb::object operation(size_t /*inputs*/, size_t /*outputs*/) const override {
+    const auto positions = [](const std::vector<bool>& marks) {
+      nb::list marked;
+      for (size_t i = 0; i < marks.size(); ++i) {
+        if (marks[i]) marked.append(i);
+      }
+      return marked;
+    };
+    nb::object gradient = nb::module_::import_("finegrad._fallback")
+                              .attr("Gradient")(op_->operation(wanted_.size(), seeded_.size()),
+                                                positions(wanted_), positions(seeded_));
+    gradient.attr("reached") = positions(wanted_);
+    return gradient;
+  }
 
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override {
     const auto as_lanes = [](std::span<const Array> arrays) {
@@ -145,7 +158,10 @@ class PlainOp::Derivative final : public Function {
   bool is_separable() const override { return graph_.get() && name().starts_with("conv"); }
 
   Tensors backward(const FunctionContext& context) override {
-    if (modes.grad_enabled) return differentiate_operation(operation(context), context);
+    if (modes.grad_enabled) {
+      return differentiate_operation(op_->operation(context.saved.size(), context.grads.size()),
+                                     context);
+    }
     std::vector<bool> seeded;
     Tensors seeds;
     for (const Tensor& seed : context.grads) {
@@ -208,18 +224,6 @@ class PlainOp::Derivative final : public Function {
     trace_routine(routine, outputs, inputs);
   }
 
-  nb::object operation(const FunctionContext& context) const {
-    const Quiet quiet;
-    const nb::tuple values = op_->fill(export_inputs(context.saved));
-    PyObject* keywords = op_->keywords_.get().ptr();
-    const Arguments arguments{items_of(values.ptr()).data(),
-                              values.size() - (keywords != nullptr ? Py_SIZE(keywords) : 0),
-                              keywords};
-    return nb::module_::import_("finegrad._fallback")
-        .attr("plain_operation")(op_->function_.get(), positional_of(arguments),
-                                 keywords_of(arguments), context.grads.size());
-  }
-
   std::shared_ptr<const PlainOp> op_;
   Held graph_;
   std::vector<const Storage*> storages_;  // of the inputs, which the graph keeps alive
@@ -272,7 +276,24 @@ nb::object PlainOp::call(const nb::list& tensors) const {
   }
   PyObject* keywords = keywords_.get().ptr();
   const size_t count = values.size() - (keywords != nullptr ? Py_SIZE(keywords) : 0);
-  return call_with(function_.get(), {items_of(values.ptr()).data(), count, keywords});
+  nb::object result = call_with(function_.get(), {items_of(values.ptr()).data(), count, keywords});
+  gives_sequence_ = is_list_or_tuple(result.ptr());
+  return result;
+}
+
+nb::object PlainOp::operation(size_t inputs, size_t outputs) const {
+  const Quiet quiet;
+  // An operation keeps only the places of its tensors.
+  nb::list tensors;
+  for (size_t i = 0; i < inputs; ++i) tensors.append(export_tensor(zeros({1})));
+  const nb::tuple values = fill(tensors);
+  PyObject* keywords = keywords_.get().ptr();
+  const Arguments arguments{items_of(values.ptr()).data(),
+                            values.size() - (keywords != nullptr ? Py_SIZE(keywords) : 0),
+                            keywords};
+  return nb::module_::import_("finegrad._fallback")
+      .attr("plain_operation")(function_.get(), positional_of(arguments), keywords_of(arguments),
+                               outputs, gives_sequence_, manner_.is_random);
 }
 
 std::shared_ptr<Function> PlainOp::derivative(std::span<const Tensor> inputs,

@@ -5,7 +5,7 @@
 #include <map>
 #include <memory>
 
-#include "finegrad/trace/routine.h"
+#include "native/call/host_routine.h"
 #include "native/call/plain_fallback.h"
 
 namespace finegrad::python {
@@ -20,7 +20,7 @@ inline std::span<PyObject* const> tensors_in(PyObject* const& result) {
   return is_list_or_tuple(result) ? items_of(result) : std::span(&result, 1);
 }
 
-class PlainOp final : public Routine, public std::enable_shared_from_this<PlainOp> {
+class PlainOp final : public HostRoutine, public std::enable_shared_from_this<PlainOp> {
  public:
   PlainOp(const PlainCall& call, std::string name, Manner manner);
 
@@ -34,7 +34,7 @@ class PlainOp final : public Routine, public std::enable_shared_from_this<PlainO
   std::string_view name() const override { return name_; }
   bool has_effects() const override { return manner_.is_random; }
   bool in_place() const { return manner_.in_place; }
-  bool needs_host() const override { return true; }
+  nb::object operation(size_t inputs, size_t outputs) const override;
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const override;
 
  private:
@@ -50,6 +50,7 @@ class PlainOp final : public Routine, public std::enable_shared_from_this<PlainO
       tensor_counts_;  // for each: 0 for a constant, -1 for a tensor, or a list's length
   std::string name_;
   Manner manner_;
+  mutable bool gives_sequence_ = false;  // as its last call did
   // By which outputs have a seed, which inputs are asked for, and which of those are reached.
   mutable std::map<std::vector<bool>, std::weak_ptr<const Routine>> gradients_;
 };

@@ -69,6 +69,11 @@ Survey Invocation::survey(const Census& census) const {
                                  WalkRoot{known().global_hooks, "global module hooks"}});
 }
 
+Bindings Invocation::roots() const {
+  return {nb::borrow(function), nb::borrow(args), nb::borrow(kwargs),
+          nb::borrow(known().global_hooks)};
+}
+
 bool GuardedPlan::Input::describes(const Tensor& tensor) const {
   return tensor.defined() && tensor.dtype() == dtype && tensor.layout() == layout &&
          tensor.requires_grad() == requires_grad;
@@ -210,8 +215,7 @@ GuardedPlan::Outcome GuardedPlan::replay(Call& call, const Invocation& invocatio
   };
   if (Ambient::now() != ambient_)
     return {{}, because("PyTorch's modes differ from those recorded")};
-  Bindings bindings = {nb::borrow(invocation.function), nb::borrow(invocation.args),
-                       nb::borrow(invocation.kwargs), nb::borrow(known().global_hooks)};
+  Bindings bindings = invocation.roots();
   if (const std::optional<Position> position = guard_.match(bindings)) {
     return differs(*position, " differs from what was recorded", kKeepSteady);
   }

@@ -26,6 +26,8 @@ struct Invocation {
   // The names of the positional parameters, as far as they are known.
   nb::tuple parameters() const;
   Survey survey(const Census& census) const;
+  // Where a guard starts.
+  Bindings roots() const;
 };
 
 class GuardedPlan {
@@ -52,6 +54,8 @@ class GuardedPlan {
   int traverse(visitproc visit, void* argument) const;
 
  private:
+  friend class ExportedCall;
+
   struct Input {
     int32_t binding;
     DType dtype;

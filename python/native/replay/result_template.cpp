@@ -70,6 +70,10 @@ nb::object ResultTemplate::wrap_output(size_t index, Tensor value) const {
                                 : make_encoded(std::move(value), model->second);
 }
 
+nb::object ResultTemplate::model_of(size_t index) const {
+  return models_.contains(index) ? models_.at(index) : nb::none();
+}
+
 // No constructor that is written in Python runs: what it did is part of the recording.
 nb::object ResultTemplate::build_container(const Part& part, const std::vector<nb::object>& built) {
   PyTypeObject* type = as_type(part.object);

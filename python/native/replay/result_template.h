@@ -18,6 +18,8 @@ class ResultTemplate {
   std::vector<nb::object> build(const Bindings& bindings, const nb::tuple& outputs) const;
   // The native object for an output, of the dtype that the body saw.
   nb::object wrap_output(size_t index, Tensor value) const;
+  // An empty tensor of that dtype, or None if it is the output's own.
+  nb::object model_of(size_t index) const;
 
   // Whether it builds the same from the same bindings and outputs.
   bool is_like(const ResultTemplate& other) const;

@@ -13,6 +13,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .check import WAYS, Failure, Verdict, check
+from .exported import EXPORT, check_export
 from .generate import generate, generate_region
 from .shrink import shrink
 
@@ -31,7 +32,8 @@ def isolated(source, ways):
     """Checks in another process, so that a crash or a hang is a failure like any other."""
     try:
         worker().submit(signal.alarm, SECONDS_UNTIL_HUNG)
-        return worker().submit(check, source, ways).result()
+        job = (check_export, source) if ways == [EXPORT] else (check, source, ways)
+        return worker().submit(*job).result()
     except BrokenProcessPool:
         worker.cache_clear()
     if len(ways) == 1:
@@ -57,7 +59,7 @@ def parse_options():
     parser = argparse.ArgumentParser("python -m tests.python.random_programs", description=__doc__)
     parser.add_argument("first", help="the first seed, or the file of a program")
     parser.add_argument("stop", nargs="?", type=int, help="one past the last seed")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--ways", nargs="+", choices=[*WAYS, EXPORT], default=WAYS)
     parser.add_argument("--region", action="store_true", help="wrap each in a call that branches")
     parser.add_argument("--no-shrink", action="store_true", help="only say how each program fails")
     parser.add_argument("--show", action="store_true", help="print the programs, and check nothing")

@@ -1,0 +1,125 @@
+"""`finegrad.export`: records a function, and makes a module of PyTorch's own ops from its plan."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from finegrad._export_fallback import decoded, encoded
+from finegrad._export_graph import add_listing
+from finegrad._export_inputs import Inputs, stand_in, tensors_in
+from finegrad._export_listing import Refusal
+from finegrad._native import ExportedCall
+
+_KEEP_NO_STATE = "Take it as an argument, and return its new value."
+
+
+class _Input(NamedTuple):
+    tensor: Tensor
+    origin: str
+    is_written: bool
+    is_replaced: bool
+
+    @property
+    def original(self) -> Tensor:
+        """What the function saw, of which `tensor` may be an encoding."""
+        original: Tensor = vars(self.tensor).get("_finegrad_original", self.tensor)
+        return original
+
+
+def export(fn: Callable[..., Any], /, *args: Any) -> fx.GraphModule:
+    """Return `fn` as a module of vectorised PyTorch ops, for arguments that look like `args`.
+
+    The module is differentiable, runs on any device and does not need finegrad. It raises if its
+    arguments do not fit. `fn` runs a few times, and must be one that `finegrad.jit` can replay.
+    """
+    if isinstance(fn, type) or not callable(fn):
+        raise TypeError(f"export: expected a function, a method or a module, got {fn!r}.")
+    name = getattr(fn, "__name__", type(fn).__name__)
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            return _build(fn, _record(fn, args))
+    except Refusal as refusal:
+        reason = str(refusal).removesuffix(".")
+        raise RuntimeError(f"export: cannot export `{name}`, because {reason}.") from None
+
+
+def _reads_requires_grad(call: ExportedCall) -> bool:
+    return any("requires_grad" in code.co_names for code in call.user_code())
+
+
+def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> ExportedCall:
+    """With a gradient for every argument, unless the backward pass would pay for them."""
+    if any(x.is_floating_point() and not x.requires_grad for x in tensors_in(args)):
+        # If the function objects to those gradients, the run below shows whether that is all.
+        with contextlib.suppress(RuntimeError, Refusal):
+            call = ExportedCall(function, lambda: stand_in(args, all_require_grad=True))
+            own = set(map(id, tensors_in(call.arguments)))
+            given = [*tensors_in(args), *(x for x, *_ in call.inputs() if id(x) not in own)]
+            is_free = call.gradients_follow_values or not any(x.requires_grad for x in given)
+            if is_free and not _reads_requires_grad(call):
+                return call
+    return ExportedCall(function, lambda: stand_in(args, all_require_grad=False))
+
+
+def _build(function: Callable[..., Any], call: ExportedCall) -> fx.GraphModule:
+    listing = call.listing()
+    inputs = [_Input(*fields) for fields in call.inputs()]
+    draft = Inputs(function, call.arguments)
+    used = {s.number: inputs[s.number] for s in listing.statements if s.kind == "input"}
+    for i, each in enumerate(inputs):
+        is_state = each.tensor is each.original and id(each.tensor) not in draft.arguments
+        if is_state and each.is_replaced and i in used:
+            raise Refusal(f"it keeps a tensor in {each.origin} for its next call. {_KEEP_NO_STATE}")
+        if each.is_written and each.original is not each.tensor:
+            raise Refusal(f"it writes to {each.origin}, which is {each.original.dtype}")
+    if used and not draft.arguments:
+        first = next(iter(used.values()))
+        draft.anchor = lambda: draft.home_of(first.original, first.origin)
+
+    reads_requires_grad = _reads_requires_grad(call)
+    nodes = {i: _take(draft, each, reads_requires_grad) for i, each in used.items()}
+    _require_apart(draft, list(used.values()))
+    outputs = list(add_listing(draft, listing, nodes.__getitem__))
+    for i, each in used.items():
+        home = draft.home_of(each.original)
+        if each.is_written and nodes[i] is not home:
+            draft.call("copy_", draft.call("detach", home), draft.call("detach", nodes[i]))
+    for i, output in enumerate(outputs):
+        if (model := call.model_of(i)) is not None:
+            outputs[i] = decoded(draft, output, model.dtype)
+    try:
+        return draft.finish(call.result(tuple(outputs)))
+    except NotImplementedError as error:
+        raise Refusal(f"a graph cannot return its result ({error})") from None
+
+
+def _take(draft: Inputs, each: _Input, reads_requires_grad: bool) -> Any:
+    tensor = each.original
+    node = draft.tensor_for(tensor, each.origin)
+    # A recording without its gradient shows neither custom backwards nor `detach` on its way.
+    if tensor.is_floating_point() and (reads_requires_grad or not tensor.requires_grad):
+        draft.require(
+            draft.call(getattr, node, "requires_grad") == tensor.requires_grad,
+            f"export: expected {draft.names[id(tensor)]} to have "
+            f"requires_grad={tensor.requires_grad}, as it was exported. Export it again.",
+        )
+    return node if tensor is each.tensor else encoded(draft, node, tensor.dtype)
+
+
+def _require_apart(draft: Inputs, inputs: list[_Input]) -> None:
+    """The graph reads its inputs as they were before any of its writes."""
+    arguments = [each for each in inputs if id(each.original) in draft.arguments]
+    if len(arguments) < 2 or not any(each.is_written for each in arguments):
+        return
+    storages = [draft.call("untyped_storage", draft.home_of(x.original)) for x in arguments]
+    for i, a in enumerate(arguments):
+        for j, b in enumerate(arguments[:i]):
+            if a.is_written or b.is_written:
+                names = f"{draft.names[id(b.original)]} and {draft.names[id(a.original)]}"
+                message = f"export: expected {names} to share no storage, as one is written to"
+                draft.require(storages[j] != storages[i], message)

@@ -1,0 +1,94 @@
+"""An fx graph in the making, with the tensors and submodules that it names and its comments."""
+
+from __future__ import annotations
+
+import functools
+import importlib.resources
+import keyword
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.proxy import GraphAppendingTracer
+
+from finegrad._export_text import comment_for, tidy
+
+
+@functools.cache
+def runtime() -> dict[str, Any]:
+    """The names of `_export_runtime`, made from its text so that none refers to finegrad."""
+    source = importlib.resources.files(__package__).joinpath("_export_runtime.py").read_text()
+    names: dict[str, Any] = {"__name__": "exported", "SOURCE": source}
+    exec(source, names)
+    return names
+
+
+class Draft(GraphAppendingTracer):
+    def __init__(self) -> None:
+        super().__init__(fx.Graph())
+        self.place = ""  # of the nodes being added
+        self.anchor: Callable[[], Any] = lambda: self.attribute("anchor", torch.empty(0))
+        self._root: dict[str, Any] = {}
+        self._comments: dict[str, str] = {}
+        self._last_place = ""
+        self._counts: dict[str, int] = {}
+
+    @functools.cached_property
+    def device(self) -> Any:
+        return self.call(getattr, self.anchor(), "device")
+
+    def argument(self, name: str) -> Any:
+        return self.create_proxy("placeholder", name, (), {})
+
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Of a function, or of a method by its name."""
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        return self._placed(self.create_proxy(kind, target, args, kwargs))
+
+    def call_module(self, name: str, module: nn.Module, *args: Any) -> Any:
+        return self._placed(self.create_proxy("call_module", self._add(name, module), args, {}))
+
+    def attribute(self, name: str, tensor: Tensor) -> Any:
+        return self._placed(self.create_proxy("get_attr", self._add(name, tensor), (), {}))
+
+    def on_device(self, tensor: Any) -> Any:
+        return self.call("to", tensor, self.device)
+
+    def require(self, truth: Any, message: str) -> None:
+        self.call(torch._assert, truth, message)
+
+    def require_tensor(self, truth: Any, message: str) -> None:
+        """It does not wait for a device, and passes on `meta`."""
+        self.call(torch._assert_async, truth, message)
+
+    def require_kind(self, tensor: Any, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self.call(torch.ops.aten._assert_tensor_metadata.default, tensor, tuple(shape), dtype=dtype)
+
+    def finish(self, result: Any, name: str = "GraphModule") -> fx.GraphModule:
+        self.graph.output(self.create_arg(result))
+        self.graph.on_generate_code(lambda _: functools.partial(tidy, self._comments))
+        module = fx.GraphModule(self._root, self.graph, name)
+        # Tables are part of the code, so a state dict holds only what the user's module had.
+        for table in self._root:
+            if re.fullmatch(r"(table|anchor)(_\d+)?", table):
+                module.register_buffer(table, self._root[table], persistent=False)
+        return module
+
+    def _add(self, name: str, value: Any) -> str:
+        head, dot, rest = name.partition(".")
+        if keyword.iskeyword(head) or hasattr(fx.GraphModule, head) or head in ("training", "meta"):
+            name = f"{head}_{dot}{rest}"
+        unique = name
+        while unique in self._root:
+            self._counts[name] = self._counts.get(name, 0) + 1
+            unique = f"{name}_{self._counts[name]}"
+        self._root[unique] = value
+        return unique
+
+    def _placed(self, proxy: fx.Proxy) -> fx.Proxy:
+        if self.place != self._last_place:
+            self._last_place = self.place
+            self._comments[proxy.node.name] = comment_for(self.place) if self.place else "# results"
+        return proxy
