@@ -13,10 +13,10 @@ BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libd
 DATA_PACKAGES := dataset-fashion-mnist
 # One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
 LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
-CXX_FILES = $(shell find src python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find src adapters python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test fuzz opinfo bench bench-docs bench-cpp lint format clean packages \
-  data lint-tools configure
+  bench-libtorch data lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -40,6 +40,7 @@ bench: build .venv/bench.installed
 	$(BIN)/python -m benchmarks --full --save $(RESULTS) $(OPTIONS)
 	$(BIN)/python -m benchmarks.report $(RESULTS)
 	$(BIN)/python -m benchmarks.split
+	$(MAKE) bench-libtorch
 
 bench-docs: .venv/bench.installed
 	$(BIN)/python -m benchmarks.report $(RESULTS) --publish
@@ -47,6 +48,10 @@ bench-docs: .venv/bench.installed
 bench-cpp: configure
 	cmake --build $(BUILD) --target eager_benchmark
 	$(BUILD)/benchmarks/cpp/eager_benchmark
+
+bench-libtorch: configure
+	cmake --build $(BUILD) --target libtorch_benchmark
+	$(BUILD)/benchmarks/cpp/libtorch_benchmark
 
 lint: configure lint-tools
 	@echo clang-format; clang-format-19 --dry-run --Werror $(CXX_FILES)
@@ -75,7 +80,7 @@ lint-tools: .venv/dev.installed
 
 configure: .venv/demo.installed
 	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DFINEGRAD_PYTHON=ON -DFINEGRAD_TESTS=ON \
-	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	  -DFINEGRAD_LIBTORCH=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 
 $(BIN)/pip: | packages
 	$(PYTHON) -m venv .venv

@@ -12,3 +12,9 @@ target_link_libraries(handwritten PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 set_target_properties(handwritten PROPERTIES
   CXX_VISIBILITY_PRESET default
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/handwritten)
+
+if(FINEGRAD_LIBTORCH)
+  add_executable(libtorch_benchmark EXCLUDE_FROM_ALL libtorch_benchmark.cpp)
+  target_compile_definitions(libtorch_benchmark PRIVATE AT_PER_OPERATOR_HEADERS)
+  target_link_libraries(libtorch_benchmark PRIVATE finegrad::libtorch)
+endif()

@@ -18,6 +18,11 @@ add_executable(peer peer.cpp)
 target_compile_options(peer PRIVATE -O0)
 target_link_libraries(peer PRIVATE finegrad)
 
-add_test(NAME package COMMAND ${CMAKE_COMMAND} -DLIBRARY_BUILD=${PROJECT_BINARY_DIR}
-  -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/package -DGENERATOR=${CMAKE_GENERATOR}
-  -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/package/install_and_use.cmake)
+function(finegrad_test_project name project program prefix)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -DLIBRARY_BUILD=${PROJECT_BINARY_DIR}
+    -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/package -DGENERATOR=${CMAKE_GENERATOR}
+    -DCOMPILER=${CMAKE_CXX_COMPILER} -DPROJECT=${PROJECT_SOURCE_DIR}/${project}
+    -DPROGRAM=${program} -DPREFIX=${prefix}
+    -P ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/package/install_and_use.cmake)
+endfunction()
+finegrad_test_project(package tests/cpp/package user "")
