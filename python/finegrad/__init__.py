@@ -4,7 +4,9 @@ from finegrad._dag import DagNet
 from finegrad._explain import Explanation, explain
 from finegrad._export import export
 from finegrad._jit import jit
-from finegrad._split import Passes, Saved, SavedTensor, split
+from finegrad._native import Saved
+from finegrad._split import Passes, split
+from finegrad._split_values import SavedTensor
 from finegrad._track import Log, track
 
 __all__ = [

@@ -27,9 +27,7 @@ _SAVED = "_raw_saved_"
 
 
 class Graph:
-    """Has the members of a native `Tape`."""
-
-    is_fine_grained = False
+    """Each pass gives the gradients of the arguments, and those of the weights."""
 
     def __init__(self, outputs: list[Any], arguments: list[Any]) -> None:
         self._roots = [get_gradient_edge(x) if has_history(x) else None for x in outputs]
@@ -82,13 +80,10 @@ class Graph:
         self._arguments = []
         return gradients, []
 
-    def backward_weight(self) -> Gradients:
+    def backward_weight(self, _seeds: tuple[()]) -> Gradients:
         while self._waiting:
             self._run(*self._waiting.pop())
         return [], self._take(self.weights)
-
-    def require_unchanged(self, _step: str) -> None:
-        """PyTorch checks each tensor as it reads it."""
 
     def tensors(self) -> list[tuple[str, tuple[int, ...], torch.dtype, int]]:
         held = [

@@ -6,7 +6,7 @@ import functools
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,28 +18,26 @@ Member = tuple[str, Any, tuple[Link, ...]]
 _MOST_OBJECTS = 200_000
 
 
-class Names:
+class Found(NamedTuple):
+    tensors: list[Tensor]
+    names: list[str]
+    links: list[Link] | None
+    """The names hold for as long as these do. None if they depend on the call."""
+
+
+def find_names(
+    function: Callable[..., Any],
+    tensors: list[Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Found:
     """A module's parameters have the names of `named_parameters`, and other tensors are alike."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._found: tuple[dict[int, str], list[Link]] = {}, []
-
-    def of(self, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-        names, links = self._found
-        try:
-            for container, key, value in links:
-                if container[key] is not value:
-                    break
-            else:
-                return [names[id(tensor)] for tensor in tensors]
-        except (LookupError, ValueError):
-            pass  # Something has moved, or is new.
-        missing = {id(tensor) for tensor in tensors}
-        self._found = names, _ = _search(self._function, missing)
-        passed = {f"args.{i}": value for i, value in enumerate(args)} | kwargs
-        names = names | _search(passed, missing)[0]
-        return _distinct([names.get(id(tensor), "tensor") for tensor in tensors])
+    missing = {id(tensor) for tensor in tensors}
+    names, links = _search(function, missing)
+    is_lasting = not missing
+    names |= _search({f"args.{i}": value for i, value in enumerate(args)} | kwargs, missing)[0]
+    distinct = _distinct([names.get(id(tensor), "tensor") for tensor in tensors])
+    return Found(tensors, distinct, links if is_lasting else None)
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -67,7 +65,7 @@ def _search(root: Any, missing: set[int]) -> tuple[dict[int, str], list[Link]]:
             if id(value) not in seen:
                 seen.add(id(value))
                 waiting.append((".".join(filter(None, (path, name))), value, chain + steps))
-    return dict(zip(names, _distinct(list(names.values())), strict=True)), list(links.values())
+    return names, list(links.values())
 
 
 class _Cell:

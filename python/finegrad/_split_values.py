@@ -1,11 +1,12 @@
-"""The arguments, results and gradients of split passes, as flat lists and in their structure."""
+"""The values that split passes take and give, as flat lists and as their callers see them."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,31 @@ Structure = pytree.TreeSpec | None
 # The shape, dtype and device of an output; None for one that is not a tensor.
 Kind = tuple[torch.Size, torch.dtype, torch.device] | None
 
-_FLAT = (Tensor, type(None), int, float, str)
+
+class SavedTensor(NamedTuple):
+    """Memory that is kept for a backward pass."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+
+
+def saved_tensors(rows: list[Any]) -> list[SavedTensor]:
+    return [SavedTensor(*row) for row in rows]
+
+
+def total(tensors: list[SavedTensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def table(tensors: list[SavedTensor]) -> str:
+    lines = [f"Saved: {total(tensors):,} bytes"]
+    for (name, shape, dtype, nbytes), count in Counter(tensors).items():
+        kind = f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+        times = f", {count} times" if count > 1 else ""
+        lines.append(f"  {name}: {kind}, {nbytes:,} bytes{times}")
+    return "\n".join(lines)
 
 
 def has_history(value: Any) -> bool:
@@ -26,31 +51,30 @@ def has_history(value: Any) -> bool:
 
 
 def without_history(result: Any, outputs: list[Any], structure: Structure) -> Any:
-    if not any(map(has_history, outputs)):
-        return result
+    if structure is None:
+        return result.detach()
     detached = [out.detach() if has_history(out) else out for out in outputs]
-    return detached[0] if structure is None else pytree.tree_unflatten(detached, structure)
+    return pytree.tree_unflatten(detached, structure)
 
 
-def by_argument(gradients: list[Any], structure: Structure) -> tuple[Any, ...]:
-    return tuple(gradients if structure is None else pytree.tree_unflatten(gradients, structure))
+def by_argument(gradients: list[Any], structure: pytree.TreeSpec) -> Any:
+    return pytree.tree_unflatten(gradients, structure)
 
 
 def _new_leaf(value: Any) -> Any:
     return value.detach().requires_grad_() if has_history(value) else value
 
 
-def flatten(value: Any) -> tuple[list[Any], Structure]:
-    return ([value], None) if isinstance(value, Tensor) else pytree.tree_flatten(value)
+def flatten(result: Any) -> tuple[list[Any], Structure, list[Kind]]:
+    outputs, structure = pytree.tree_flatten(result)
+    kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in outputs]
+    return outputs, structure, kinds
 
 
 def cut(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], Structure, tuple[Any, ...], dict[str, Any]]:
     """The call's leaves, their structure, and the call with new ones where a gradient ends."""
-    if not kwargs and all(isinstance(value, _FLAT) for value in args):
-        leaves = [_new_leaf(value) for value in args]
-        return leaves, None, tuple(leaves), kwargs
     leaves, values = [], []
     for value in (*args, *kwargs.values()):
         old, structure = pytree.tree_flatten(value)
@@ -89,8 +113,6 @@ def seeds_for(
             raise TypeError(f"{step}: expected a gradient, as the result is not one number.")
         return [torch.ones(kind[0], dtype=kind[1], device=kind[2])]
     given = grad_out[0] if len(grad_out) == 1 else grad_out
-    if structure is None and isinstance(given, Tensor):
-        return [_fitted(step, 0, given, kinds[0])]
     seeds = _up_to(step, structure or pytree.tree_structure(0), given)
     return [_fitted(step, i, seed, kinds[i]) for i, seed in enumerate(seeds)]
 

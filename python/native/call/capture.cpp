@@ -8,11 +8,6 @@
 namespace finegrad::python {
 namespace {
 
-bool is_plain_value(PyObject* object) {
-  return object == Py_None || PyLong_Check(object) || PyFloat_Check(object) ||
-         PyUnicode_Check(object);
-}
-
 // False if it may hold a history that finegrad cannot take.
 bool find_natives(Call& call, PyObject* object, std::vector<NativeTensor*>& found, int depth) {
   if (is_tensor(object)) {

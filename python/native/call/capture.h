@@ -8,6 +8,12 @@
 
 namespace finegrad::python {
 
+// None, a number or a string.
+inline bool is_plain_value(PyObject* object) {
+  return object == Py_None || PyLong_Check(object) || PyFloat_Check(object) ||
+         PyUnicode_Check(object);
+}
+
 struct Capture {
   // A tensor as Python holds it, and what it was on the tape.
   struct Taken {

@@ -1,149 +1,79 @@
-// A forward pass whose tape stays with finegrad, and that tape's backward on torch tensors.
+// The forward of split passes. Its `passes` is a `finegrad.Passes`, which it calls for what is
+// rare.
 #include "native/split/split.h"
 
 #include <nanobind/stl/string.h>
 
-#include <unordered_map>
-#include <unordered_set>
-
-#include "finegrad/autograd/history.h"
-#include "finegrad/ops/create.h"
 #include "finegrad/split/programs.h"
-#include "finegrad/split/split_tape.h"
-#include "native/call/capture.h"
-#include "native/call/state.h"
 #include "native/replay/runner.h"
+#include "native/split/saved.h"
 
 namespace finegrad::python {
 namespace {
 
-using Values = std::unordered_map<PyObject*, const Tensor*>;
-
-// By the identity of the torch tensor. An object that is there twice was first with its history.
-Values values_of(const Capture& capture) {
-  Values values;
-  for (const auto* list : {&capture.results, &capture.imports}) {
-    for (const Capture::Taken& taken : *list)
-      values.emplace(taken.object.ptr(), &taken.value);
-  }
-  return values;
+bool has_history(PyObject* value) {
+  return is_real(value) && nb::getattr(value, FINEGRAD_NAME("requires_grad")).is(Py_True);
 }
 
-// Undefined for what is not there.
-Tensors look_up(const Values& values, const nb::list& objects) {
-  Tensors tensors;
-  for (const nb::handle object : objects) {
-    const auto found = values.find(object.ptr());
-    tensors.push_back(found == values.end() ? Tensor() : *found->second);
+// As `_split_values.cut`, which a flat call can do without.
+nb::tuple cut(const nb::tuple& args, const nb::dict& kwargs) {
+  const auto is_flat = [](PyObject* value) { return is_real(value) || is_plain_value(value); };
+  if (!kwargs.empty() || !std::ranges::all_of(items_of(args.ptr()), is_flat))
+    return nb::tuple(split_values().attr("cut")(args, kwargs));
+  nb::list leaves;
+  for (const nb::handle value : args) {
+    const bool is_cut = has_history(value.ptr());
+    leaves.append(is_cut ? call_method(call_method(value, FINEGRAD_NAME("detach")),
+                                       FINEGRAD_NAME("requires_grad_"))
+                         : nb::borrow(value));
   }
-  return tensors;
+  return nb::make_tuple(leaves, nb::none(), nb::tuple(leaves), kwargs);
 }
 
-Tensor borrowed(nb::handle real) {
-  const std::optional<Memory> memory = memory_of(real.ptr());
-  if (!memory) fail<TypeError>("split: expected a dense gradient on the CPU");
-  return borrow(memory->data, memory->layout, memory->dtype,
-                std::make_unique<Loan>(nb::borrow(real)));
-}
-
-class Tape {
- public:
-  // `arguments` are the tensors that were passed. Any other that a gradient can reach is a weight.
-  Tape(const Capture& capture, const nb::list& outputs, const nb::list& arguments)
-      : watches_(capture.watches), input_count_(arguments.size()) {
-    const Values values = values_of(capture);
-    const Tensors results = look_up(values, outputs);
-    std::vector<Ref<Node>> leaves;
-    std::unordered_set<const Storage*> is_argument;
-    for (const Tensor& argument : look_up(values, arguments)) {
-      leaves.push_back(argument.defined() ? argument.root().node : Ref<Node>());
-      if (argument.defined()) is_argument.insert(&argument.storage());
-    }
-    const History history(results);
-    std::vector<Ref<Storage>> state;
-    for (const auto& [real, value] : capture.imports) {
-      if (is_argument.contains(&value.storage())) continue;
-      state.emplace_back(&value.storage());
-      if (history.find(value.root().node.get()) < 0) continue;
-      leaves.push_back(value.root().node);
-      weights.append(real);
-    }
-    is_fine = is_fine_grained(history);
-    tape_.emplace(results, std::move(leaves), input_count_, std::move(state));
-  }
-
-  nb::tuple backward(const nb::list& seeds) {
-    return run(seeds, [&](const Tensors& given) { return tape_->backward(given); });
-  }
-  nb::tuple backward_input(const nb::list& seeds) {
-    return run(seeds, [&](const Tensors& given) { return tape_->backward_input(given); });
-  }
-  nb::tuple backward_weight() {
-    return run(nb::list(), [&](const Tensors&) { return tape_->backward_weight(); });
-  }
-
-  nb::list tensors() const {
-    nb::list found;
-    for (const SavedTensor& tensor : tape_->tensors()) {
-      found.append(nb::make_tuple(tensor.name, tuple_of(tensor.shape),
-                                  nb::steal(to_python(tensor.dtype)), tensor.nbytes));
-    }
-    return found;
-  }
-
-  nb::list weights;
-  bool is_fine = false;
-
-  void require_unchanged(const char* pass) const {
-    for (const Watch& watch : *watches_) {
-      if (watch.storage->readers == nullptr || version_of(watch.alias) == watch.version) continue;
-      fail(pass, ": a tensor of shape ", nb::repr(nb::getattr(watch.alias, "shape")).c_str(),
-           " that forward used or returned has been changed in place since, and its gradient ",
-           "needs the old values. Change a clone of it.");
-    }
-  }
-
- private:
-  // The gradients of the arguments, and those of the weights.
-  template <class F>
-  nb::tuple run(const nb::list& seeds, const F& sweep) {
-    const TorchGradMode no_graph(false);
-    Call call;  // for the Python of custom functions and hooks
-    Tensors given;
-    for (const nb::handle seed : seeds) given.push_back(seed.is_none() ? Tensor() : borrowed(seed));
-    const Tensors gradients = sweep(given);
-    std::erase_if(*watches_, [](const Watch& watch) { return watch.storage->readers == nullptr; });
-    nb::list found[2];
-    for (size_t i = 0; i < gradients.size(); ++i) {
-      found[i < input_count_ ? 0 : 1].append(gradients[i].defined() ? export_tensor(gradients[i])
-                                                                    : nb::none());
-    }
-    call.finish(nb::none());
-    return nb::make_tuple(found[0], found[1]);
-  }
-
-  std::optional<SplitTape> tape_;
-  std::shared_ptr<Watches> watches_;
-  size_t input_count_;
-};
-
-nb::object call_into(Capture& capture, Runner& runner, nb::handle function, const nb::tuple& args,
-                     const nb::dict& kwargs) {
-  struct StopListing {
-    Capture& capture;
-    ~StopListing() {
-      if (capture.listing) capture.listing->stop();
-    }
-  } const stop{capture};
+nb::object call_into(Capture& capture, nb::handle runner, const Invocation& invocation) {
   const TorchGradMode recording(true);
-  return runner.call({function, args, kwargs}, &capture);
+  if (runner.is_none()) return invocation.run_plain();
+  nb::object result = nb::cast<Runner&>(runner).call(invocation, &capture);
+  if (capture.listing) capture.listing->stop();
+  return result;
+}
+
+// The list of the result's leaves.
+nb::object take_outputs(const nb::object& result, SavedCall& saved) {
+  if (!is_real(result.ptr())) {
+    const nb::object flat = split_values().attr("flatten")(result);
+    saved.outputs = flat[1];
+    saved.kinds = flat[2];
+    return flat[0];
+  }
+  saved.outputs = nb::none();
+  saved.kinds = nb::make_tuple(nb::make_tuple(result.attr(FINEGRAD_NAME("shape")),
+                                              result.attr(FINEGRAD_NAME("dtype")),
+                                              result.attr(FINEGRAD_NAME("device"))));
+  nb::list outputs;
+  outputs.append(result);
+  return outputs;
+}
+
+// `known` is a `_split_names.Found`. Whether it is of these weights, which are still where they
+// were.
+bool is_current(nb::handle known, const nb::list& weights) {
+  const std::span<PyObject* const> fields = items_of(known.ptr());
+  if (fields[2] == Py_None || !std::ranges::equal(items_of(fields[0]), items_of(weights.ptr())))
+    return false;
+  return std::ranges::all_of(items_of(fields[2]), [](PyObject* link) {
+    const std::span<PyObject* const> parts = items_of(link);
+    const nb::object value = nb::steal(PyObject_GetItem(parts[0], parts[1]));
+    if (!value) PyErr_Clear();
+    return value.is(parts[2]);
+  });
 }
 
 // `names` has one for each of `sources`, of which the first `input_count` are the arguments.
-Programs programs_of(Capture& capture, const nb::list& outputs, const nb::list& sources,
-                     const nb::list& names, size_t input_count) {
-  const Values values = values_of(capture);
-  const Tensors tensors = look_up(values, sources);
+Programs programs_of(Capture& capture, nb::handle outputs, nb::handle sources, nb::handle names,
+                     size_t input_count) {
+  const CapturedValues values(capture);
+  const Tensors tensors = values.of(sources);
   std::vector<Programs::Source> named;
   size_t used_inputs = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {
@@ -151,45 +81,79 @@ Programs programs_of(Capture& capture, const nb::list& outputs, const nb::list& 
     named.push_back({nb::cast<std::string>(names[i]), tensors[i]});
     if (i < input_count) ++used_inputs;
   }
-  return {capture.listing.value(), named, used_inputs, look_up(values, outputs)};
+  return {capture.listing.value(), named, used_inputs, values.of(outputs)};
 }
 
-nb::list stamps_of(const nb::list& weights) {
-  nb::list stamps;
-  for (const nb::handle weight : weights) {
-    const std::optional<Memory> memory = memory_of(weight.ptr());
-    const int64_t version = version_of(weight);
-    stamps.append(memory ? stamp_of(memory->array(), version) : version);
+nb::object describe(nb::handle passes, Capture& capture, const SavedCall& saved, nb::handle outputs,
+                    const nb::tuple& call) {
+  if (saved.graph) return passes.attr("_describe_graph")(saved.graph, call[2], call[3]);
+  nb::list used;
+  for (const Capture::Taken& taken : capture.imports) used.append(taken.object);
+  const nb::object named = passes.attr("_name_sources")(call[0], used, call[2], call[3]);
+  return nb::cast(programs_of(capture, outputs, nb::object(named[0]), nb::object(named[1]),
+                              nb::len(nb::handle(call[0].ptr()))));
+}
+
+nb::tuple forward(nb::handle passes, const nb::tuple& args, const nb::dict& kwargs) {
+  const nb::tuple call = cut(args, kwargs);
+  const nb::object arguments = call[0];
+  const nb::object jitted = passes.attr(FINEGRAD_NAME("_jitted"));
+  const nb::object function = jitted.attr(FINEGRAD_NAME("__wrapped__"));
+  const nb::object runner = jitted.attr(FINEGRAD_NAME("_finegrad_runner"));
+  Capture capture;
+  capture.wants_listing = passes.attr(FINEGRAD_NAME("_programs")).is_none();
+  nb::object result = call_into(capture, runner, {function, call[2].ptr(), call[3].ptr()});
+
+  SavedCall saved;
+  saved.arguments = call[1];
+  const nb::object outputs = take_outputs(result, saved);
+  if (capture.is_taken()) {
+    saved.tape = std::make_unique<Tape>(capture, outputs, arguments);
+  } else {
+    saved.graph = nb::module_::import_("finegrad._split_graph").attr("Graph")(outputs, arguments);
   }
-  return stamps;
+  if (std::ranges::any_of(items_of(outputs.ptr()), has_history))
+    result = split_values().attr("without_history")(result, outputs, saved.outputs);
+  const nb::list weights = saved.tape ? saved.tape->weights : nb::list(saved.graph.attr("weights"));
+  nb::object known = passes.attr(FINEGRAD_NAME("_known"));
+  if (!is_current(known, weights)) known = passes.attr("_name_weights")(weights, call[2], call[3]);
+  saved.set_weights(weights, known[1]);
+
+  if (capture.wants_listing)
+    passes.attr("_programs") = describe(passes, capture, saved, outputs, call);
+  if (saved.tape && saved.tape->is_fine_grained) passes.attr(FINEGRAD_NAME("_use_plans"))();
+  return nb::make_tuple(result, nb::cast(std::move(saved)));
+}
+
+template <Pass kPass>
+nb::tuple backward(nb::handle saved, const nb::tuple& grad_out) {
+  if (!nb::isinstance<SavedCall>(saved)) {
+    fail<TypeError>(name_of(kPass), ": expected the `saved` of forward, got ",
+                    Py_TYPE(saved.ptr())->tp_name);
+  }
+  return nb::cast<SavedCall&>(saved).run(kPass, grad_out);
 }
 
 }  // namespace
 
 void bind_split(nb::module_& module) {
-  module.def("stamps_of", stamps_of);
+  using nb::arg;
+  module.def("split_forward", forward)
+      .def("split_backward", backward<Pass::Both>, arg().none(), arg())
+      .def("split_backward_input", backward<Pass::Input>, arg().none(), arg())
+      .def("split_backward_weight", backward<Pass::Weight>, arg().none(), arg());
   nb::class_<Programs>(module, "Programs").def("__str__", &Programs::text);
-  nb::class_<Capture>(module, "Capture")
-      .def("__init__",
-           [](Capture* self, bool listed) { (new (self) Capture)->wants_listing = listed; })
-      .def("call", call_into)
-      .def_prop_ro("is_taken", &Capture::is_taken)
-      .def("used",
-           [](const Capture& self) {
-             nb::list reals;
-             for (const Capture::Taken& taken : self.imports) reals.append(taken.object);
-             return reals;
-           })
-      .def("programs", programs_of);
-  nb::class_<Tape>(module, "Tape")
-      .def(nb::init<const Capture&, const nb::list&, const nb::list&>())
-      .def_ro("weights", &Tape::weights)
-      .def_ro("is_fine_grained", &Tape::is_fine)
-      .def("backward", &Tape::backward)
-      .def("backward_input", &Tape::backward_input)
-      .def("backward_weight", &Tape::backward_weight)
-      .def("require_unchanged", &Tape::require_unchanged)
-      .def("tensors", &Tape::tensors);
+  nb::class_<SavedCall>(module, "Saved", "What one forward pass keeps for its backward.",
+                        nb::is_weak_referenceable())
+      .def_prop_ro("tensors", &SavedCall::tensors,
+                   "What the passes to come will read, apart from the module's own tensors.")
+      .def_prop_ro(
+          "nbytes",
+          [](const SavedCall& self) { return split_values().attr("total")(self.tensors()); })
+      .def("__repr__", [](const SavedCall& self) -> nb::object {
+        if (self.stage == SplitStage::Spent) return nb::str("Saved: spent");
+        return split_values().attr("table")(self.tensors());
+      });
 }
 
 }  // namespace finegrad::python

@@ -39,9 +39,7 @@ int64_t SavedTensors::nbytes() const {
 SplitTape& SavedTensors::tape_for(std::string_view pass) {
   for (const Weight& weight : weights_) {
     if (tape_.is_spent() || !weight.tensor.requires_grad()) continue;
-    if (stamp_of(weight.tensor) == weight.stamp) continue;
-    fail(pass, ": the weight \"", weight.name, "\" has changed since this `saved` was made. ",
-         "Finish its backward passes before the optimizer's step.");
+    if (stamp_of(weight.tensor) != weight.stamp) fail_for_changed_weight(pass, weight.name);
   }
   return tape_;
 }

@@ -68,17 +68,22 @@ SplitTape::SplitTape(SplitTape&&) noexcept = default;
 SplitTape& SplitTape::operator=(SplitTape&&) noexcept = default;
 SplitTape::~SplitTape() = default;
 
-void SplitTape::expect_stage(std::string_view pass, Stage stage) const {
-  if (stage_ == stage) return;
-  if (stage_ == Stage::Spent)
+void expect_stage(std::string_view pass, SplitStage stage, SplitStage expected) {
+  if (stage == expected) return;
+  if (stage == SplitStage::Spent)
     fail(pass, ": this `saved` is spent: a backward pass has freed it. Run forward again.");
-  if (stage_ == Stage::Half)
+  if (stage == SplitStage::Half)
     fail(pass, ": backward_input has already used this `saved`. Only backward_weight is left.");
   fail(pass, ": expected a `saved` that backward_input has seen. Run that first.");
 }
 
+void fail_for_changed_weight(std::string_view pass, std::string_view weight) {
+  fail(pass, ": the weight '", weight, "' has changed since this `saved` was made. ",
+       "Finish its backward passes before the optimizer's step.");
+}
+
 Tensors SplitTape::checked_seeds(std::string_view pass, std::span<const Tensor> seeds) const {
-  expect_stage(pass, Stage::Fresh);
+  expect_stage(pass, stage_, SplitStage::Fresh);
   if (seeds.size() != outputs_.size())
     fail(pass, ": expected a gradient for each of ", outputs_.size(), " outputs, got ",
          seeds.size());
@@ -106,7 +111,7 @@ Tensors SplitTape::by_leaf(Tensors found) const {
 
 Tensors SplitTape::backward(std::span<const Tensor> seeds) {
   const Tensors checked = checked_seeds("backward", seeds);
-  stage_ = Stage::Spent;
+  stage_ = SplitStage::Spent;
   Tensors found = Sweep(std::exchange(outputs_, {}), asked_, {}).run(checked);
   return by_leaf(std::move(found));
 }
@@ -117,18 +122,18 @@ Tensors SplitTape::backward_input(std::span<const Tensor> seeds) {
   for (Tensor& seed : checked) {
     if (has_weights && seed.defined()) seed = clone(seed);
   }
-  stage_ = Stage::Spent;  // for good, if a rule throws
+  stage_ = SplitStage::Spent;  // for good, if a rule throws
   auto sweep = std::make_unique<Sweep>(std::exchange(outputs_, {}), asked_, GradOptions{});
   Tensors found = sweep->run_first_half(checked, first_weight_);
   checked.clear();
   sweep_ = std::move(sweep);
-  stage_ = Stage::Half;
+  stage_ = SplitStage::Half;
   return by_leaf(std::move(found));
 }
 
 Tensors SplitTape::backward_weight() {
-  expect_stage("backward_weight", Stage::Half);
-  stage_ = Stage::Spent;
+  expect_stage("backward_weight", stage_, SplitStage::Half);
+  stage_ = SplitStage::Spent;
   Tensors found = std::exchange(sweep_, nullptr)->run_second_half();
   return by_leaf(std::move(found));
 }

@@ -19,6 +19,12 @@ struct SavedTensor {
   int64_t nbytes;
 };
 
+enum class SplitStage : uint8_t { Fresh, Half, Spent };
+
+// The errors of a pass that comes out of turn, and of one that comes after an optimizer's step.
+void expect_stage(std::string_view pass, SplitStage stage, SplitStage expected);
+[[noreturn]] void fail_for_changed_weight(std::string_view pass, std::string_view weight);
+
 class SplitTape {
  public:
   // `leaves` are the nodes of `input_count` inputs, null for one that needs no gradient, and then
@@ -36,18 +42,15 @@ class SplitTape {
   Tensors backward_input(std::span<const Tensor> seeds);
   Tensors backward_weight();
 
-  bool is_spent() const { return stage_ == Stage::Spent; }
+  bool is_spent() const { return stage_ == SplitStage::Spent; }
   // Each storage that a pass to come will read, once.
   std::vector<SavedTensor> tensors() const;
 
  private:
-  enum class Stage : uint8_t { Fresh, Half, Spent };
-
-  void expect_stage(std::string_view pass, Stage stage) const;
   Tensors checked_seeds(std::string_view pass, std::span<const Tensor> seeds) const;
   Tensors by_leaf(Tensors found) const;
 
-  Stage stage_ = Stage::Fresh;
+  SplitStage stage_ = SplitStage::Fresh;
   std::vector<Dims> shapes_;  // of the outputs
   Tensors outputs_;           // without values; undefined where there is no history
   std::vector<Edge> asked_;

@@ -113,7 +113,7 @@ TEST(Split, NamesEachMisuse) {
 
   saved = passes.forward(x, 1).second;
   assign(detach(net.b), net.fixed);
-  expect_error([&] { passes.backward(saved, {x}); }, "the weight \"b\" has changed");
+  expect_error([&] { passes.backward(saved, {x}); }, "the weight 'b' has changed");
   auto captures = split([&](const Tensor& y) { return y * net.b; });
   expect_error([&] { captures.forward(x); }, "neither an argument nor a parameter");
 }

@@ -77,7 +77,7 @@ def test_a_bad_gradient_leaves_saved_usable(call):
         passes.backward(saved, 1.0)
     with pytest.raises(TypeError, match="not one number"):
         passes.backward(saved)
-    with pytest.raises(TypeError, match="the `saved` of forward, got Tensor"):
+    with pytest.raises(TypeError, match="the `saved` of forward, got .*Tensor"):
         passes.backward(out, saved)
     assert len(passes.backward(saved, out.double().to_sparse())[1]) == 6
 
