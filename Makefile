@@ -36,11 +36,12 @@ opinfo: build .venv/dev.installed
 	$(BIN)/python -m tests.python.ops.opinfo
 
 bench: build .venv/bench.installed
-	cmake --build $(BUILD) --target handwritten
+	cmake --build $(BUILD) --target handwritten dagnet_benchmark
 	$(BIN)/python -m benchmarks --full --save $(RESULTS) $(OPTIONS)
 	$(BIN)/python -m benchmarks.report $(RESULTS)
 	$(BIN)/python -m benchmarks.split
 	$(MAKE) bench-libtorch
+	$(BIN)/python -m benchmarks.dagnet
 
 bench-docs: .venv/bench.installed
 	$(BIN)/python -m benchmarks.report $(RESULTS) --publish

@@ -7,7 +7,8 @@ target_link_libraries(eager_benchmark PRIVATE finegrad benchmark::benchmark_main
 # so they are compiled for this very processor, and may round differently from PyTorch.
 file(GLOB handwritten_sources CONFIGURE_DEPENDS handwritten/*.cpp)
 add_library(handwritten MODULE ${handwritten_sources})
-target_compile_options(handwritten PRIVATE -O3 -march=native -ffp-contract=fast -fno-trapping-math)
+set(by_hand_options -O3 -march=native -ffp-contract=fast -fno-trapping-math)
+target_compile_options(handwritten PRIVATE ${by_hand_options})
 target_link_libraries(handwritten PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 set_target_properties(handwritten PROPERTIES
   CXX_VISIBILITY_PRESET default
@@ -18,3 +19,8 @@ if(FINEGRAD_LIBTORCH)
   target_compile_definitions(libtorch_benchmark PRIVATE AT_PER_OPERATOR_HEADERS)
   target_link_libraries(libtorch_benchmark PRIVATE finegrad::libtorch)
 endif()
+
+# What benchmarks/dagnet.py runs.
+add_executable(dagnet_benchmark dagnet/main.cpp dagnet/by_hand.cpp)
+set_source_files_properties(dagnet/by_hand.cpp PROPERTIES COMPILE_OPTIONS "${by_hand_options}")
+target_link_libraries(dagnet_benchmark PRIVATE finegrad Eigen3::Eigen OpenMP::OpenMP_CXX)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from finegrad import _dag_edits, _dag_formats, _dag_node, _neat
@@ -16,6 +17,14 @@ from finegrad._native import Wiring, dag_call
 
 Edges = Tensor | Iterable[Sequence[int]]
 Names = str | Sequence[str | None] | None
+
+
+def _evaluate(wirings: Wiring | list[Wiring], all_units: bool, *operands: Any) -> Tensor:
+    if is_dynamo_compiling():
+        compiler: Any = torch.compiler
+        return cast(Tensor, compiler.disable(_evaluate)(wirings, all_units, *operands))
+    result = dag_call(wirings, all_units, *operands)
+    return _dag_node.in_ops(wirings, all_units, operands) if result is None else result
 
 
 class DagNet(nn.Module):
@@ -33,6 +42,9 @@ class DagNet(nn.Module):
 
     weight: Tensor
     bias: Tensor
+    wiring_sizes, wiring_edges, wiring_functions, wiring_response = map(
+        _dag_edits.wiring_entry, _dag_edits.WIRING_KEYS
+    )
 
     def __init__(
         self,
@@ -68,9 +80,14 @@ class DagNet(nn.Module):
 
     def forward(self, x: Tensor, all_units: bool = False) -> Tensor:
         """[..., n_inputs] to [..., n_outputs], or with `all_units` to [..., n_units]."""
-        operands = x, self.weight, self.bias
-        result = dag_call(self._wiring, all_units, *operands)
-        return _dag_node.in_ops(self._wiring, all_units, operands) if result is None else result
+        return _evaluate(self._wiring, all_units, x, *self._weight_and_bias())
+
+    def _weight_and_bias(self) -> tuple[Any, Any]:
+        """As attributes they would cost more than a small network does."""
+        own = self._parameters
+        if "weight" in own and "bias" in own:
+            return own["weight"], own["bias"]
+        return self.weight, self.bias
 
     @staticmethod
     def population(nets: Iterable[DagNet], x: Tensor) -> Tensor:
@@ -80,9 +97,8 @@ class DagNet(nn.Module):
             if not isinstance(net, DagNet):
                 raise TypeError(f"population: expected DagNets, got {type(net).__name__}.")
             wirings.append(net._wiring)
-            operands += net.weight, net.bias
-        result = dag_call(wirings, False, *operands)
-        return _dag_node.in_ops(wirings, False, operands) if result is None else result
+            operands += net._weight_and_bias()
+        return _evaluate(wirings, False, *operands)
 
     def reset_parameters(self) -> None:
         """Draw each weight with a variance of one over its target's fan-in, and zero the biases."""
@@ -209,7 +225,7 @@ class DagNet(nn.Module):
         _neat.write(self, genome)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep)
         destination.update({prefix + key: value for key, value in self._wiring.state().items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -219,4 +235,4 @@ class DagNet(nn.Module):
         except (TypeError, ValueError) as error:
             errors.append(f"{prefix[:-1]}: {error}" if prefix else str(error))
         else:
-            super()._load_from_state_dict(remaining, prefix, *rest)  # type: ignore[no-untyped-call]
+            super()._load_from_state_dict(remaining, prefix, *rest)

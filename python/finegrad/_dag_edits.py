@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from finegrad._dag import DagNet
 
 Values = Tensor | Sequence[float] | float
-WIRING_KEYS = ("sizes", "edges", "functions", "response")
+WIRING_KEYS = ("wiring_sizes", "wiring_edges", "wiring_functions", "wiring_response")
 
 
 class Origins(NamedTuple):
@@ -190,6 +190,19 @@ def _forget_history(optimizer: Any) -> None:
     """L-BFGS keeps vectors over all parameters, and their length."""
     optimizer.state.clear()
     optimizer._numel_cache = None
+
+
+def wiring_entry(key: str) -> property:
+    """`functional_call` sets each entry of a state_dict as an attribute, and cannot rewire."""
+
+    def get(net: DagNet) -> Tensor:
+        return net._wiring.state()[key]
+
+    def check(net: DagNet, value: Tensor) -> None:
+        if not torch.equal(value.cpu(), get(net)):
+            raise ValueError(f"DagNet: expected its own {key}. Use load_state_dict to rewire it.")
+
+    return property(get, check)
 
 
 def load_wiring(

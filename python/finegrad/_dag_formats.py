@@ -25,7 +25,7 @@ def read_sparse(matrix: Tensor) -> dict[str, Any]:
             "from_sparse: expected a square matrix, with a row and a column for each unit, "
             f"got shape {list(matrix.shape)}."
         )
-    entries = matrix.detach().to_sparse_coo().coalesce()
+    entries = matrix.detach().to_sparse(layout=torch.sparse_coo).coalesce()
     if entries.dense_dim() > 0:
         raise ValueError("from_sparse: expected two sparse dimensions, got a hybrid tensor.")
     edges = entries.indices().flip(0).t()
@@ -74,7 +74,7 @@ def read_networkx(
         name: [own.get(name, more.get(name, default)) for own in attributes]
         for name, default in defaults.items()
     }
-    activations = [activation] * (len(labels) - len(outputs))
+    activations: list[Any] = [activation] * (len(labels) - len(outputs))
     activations += [more.get("output_activation")] * len(outputs)
     edges = list(graph.edges(data="weight"))
     return {

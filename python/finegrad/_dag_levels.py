@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from finegrad._native import Wiring
+
+_jit: Any = torch.jit  # PyTorch declares no types for it
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda z: z,
@@ -80,7 +82,7 @@ _on_devices: weakref.WeakKeyDictionary[Wiring, dict[object, Levels]] = weakref.W
 
 
 def _levels(wiring: Wiring, all_units: bool, like: Tensor) -> Levels:
-    known = {} if torch.jit.is_tracing() else _on_devices.setdefault(wiring, {})
+    known = {} if _jit.is_tracing() else _on_devices.setdefault(wiring, {})
     key = all_units, like.device, like.dtype
     if key in known:
         return known[key]
@@ -105,11 +107,11 @@ def evaluate(wiring: Wiring, x: Tensor, weight: Tensor, bias: Tensor, all_units:
     values = x.unsqueeze(0).flatten(0, -2).t()
     for step, sources, readers, weights, biases, gains in zip(
         levels.steps,
-        levels.sources.split(link_counts),
-        levels.readers.split(link_counts),
-        weight.index_select(0, levels.edges).unsqueeze(1).split(link_counts),
-        bias.index_select(0, levels.units).unsqueeze(1).split(row_counts),
-        levels.gains.split(row_counts),
+        torch.split(levels.sources, link_counts),
+        torch.split(levels.readers, link_counts),
+        torch.split(weight.index_select(0, levels.edges).unsqueeze(1), link_counts),
+        torch.split(bias.index_select(0, levels.units).unsqueeze(1), row_counts),
+        torch.split(levels.gains, row_counts),
         strict=True,
     ):
         count, _, activation, aggregation, degree, has_gains = step

@@ -23,6 +23,8 @@ def in_ops(wirings: Wiring | list[Wiring], all_units: bool, operands: Sequence[A
     for operand in operands:
         if not isinstance(operand, Tensor):
             raise TypeError(f"DagNet: expected a tensor, got {type(operand).__name__}.")
+        if operand.layout != torch.strided:
+            raise TypeError(f"DagNet: expected a dense tensor, got {operand.layout}. Use to_dense.")
     x, *parameters = operands
     # Batch sizes may be symbolic, and reading one would fix it.
     batch = [size if isinstance(size, int) else -1 for size in x.shape[:-1]]
@@ -66,7 +68,8 @@ def _gradients_by_levels(node: Any, operands: Sequence[Tensor], grad: Tensor) ->
     needs, create_graph = node.needs_input_grad[1:], torch.is_grad_enabled()
     with torch.enable_grad():
         views = [operand.view_as(operand) for operand in operands]
-        result = _by_levels(*node.networks, views)
+        wirings, all_units = node.networks
+        result = _by_levels(wirings, all_units, views)
     wanted = [view for view, is_needed in zip(views, needs, strict=True) if is_needed]
     found = iter(_torch.differentiate((result,), wanted, (grad,), create_graph))
     return None, *(next(found) if is_needed else None for is_needed in needs)

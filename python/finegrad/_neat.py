@@ -5,9 +5,9 @@ from __future__ import annotations
 import graphlib
 import importlib
 import json
-import math
 import numbers
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -154,8 +154,9 @@ def _load(source: str | bytes | os.PathLike[str]) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if fields.setdefault(name, value) != value:
+        if name in fields:
             raise ValueError(f"an object has two values for {name!r}")
+        fields[name] = value
     return fields
 
 
@@ -171,7 +172,7 @@ _KINDS: dict[str, Any] = {
 
 def _checked(value: Any, kind: str, place: str) -> Any:
     fits = isinstance(value, _KINDS[kind]) and isinstance(value, bool) == (_KINDS[kind] is bool)
-    if not fits or (kind == "a finite number" and not -math.inf < value < 1e308):
+    if not fits or (kind == "a finite number" and not abs(value) <= sys.float_info.max):
         raise ValueError(f"from_neat: expected {kind} for {place}, got {value!r:.60}.")
     return value
 
@@ -208,8 +209,11 @@ def _read_export(data: Any) -> dict[str, Any]:
     version = _field(data, "the export", "format_version", "a string")
     if version.split(".")[0] != "1":
         raise ValueError(f"from_neat: expected format_version 1.x, got {version!r}.")
-    if (kind := _field(data, "the export", "network_type", "a string")) != "feedforward":
+    kind = _field(data, "the export", "network_type", "a string")
+    if kind in ("recurrent", "ctrnn", "iznn"):
         raise _recurrent(f"the network_type {kind!r}")
+    if kind != "feedforward":
+        raise ValueError(f"from_neat: expected the network_type 'feedforward', got {kind!r}.")
     topology = _field(data, "the export", "topology", "an object")
     inputs, outputs = _exported_keys(topology, "input"), _exported_keys(topology, "output")
     nodes, links, is_input = {}, [], set(inputs)
@@ -217,6 +221,8 @@ def _read_export(data: Any) -> dict[str, Any]:
         if (key := _field(node, f"nodes[{i}]", "id", "an integer")) in nodes:
             raise ValueError(f"from_neat: node {key} is listed twice.")
         nodes[key] = Node() if key in is_input else _exported_node(node, key)
+    if missing := [key for key in outputs if key not in nodes]:
+        raise ValueError(f"from_neat: the output {missing[0]} is missing from the nodes.")
     for i, link in enumerate(_field(data, "the export", "connections", "a list")):
         place = f"connections[{i}]"
         if _field(link, place, "enabled", "true or false"):

@@ -1,5 +1,6 @@
 // Evaluates networks for Python: as an op of the tape inside a body, and elsewhere on the memory of
 // torch tensors, under a node of PyTorch's own.
+#include "finegrad/dag/evaluate.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/tensor/pool_vector.h"
 #include "native/call/pytorch.h"
@@ -21,14 +22,14 @@ struct EvaluationObject {
   dag::SharedEvaluation evaluation;
 };
 
-const WiringObject& as_wiring(PyObject* object) {
+const dag::Network& as_wiring(PyObject* object) {
   if (Py_TYPE(object) != wiring_type) fail<TypeError>("DagNet: its wiring has been replaced");
-  return nb::cast<const WiringObject&>(nb::handle(object));
+  return nb::cast<const dag::Network&>(nb::handle(object));
 }
 
 // `wirings` is one, or a list for a population.
 dag::SharedEvaluation evaluation_of(PyObject* wirings, bool all_units) {
-  if (!is_list_or_tuple(wirings)) return as_wiring(wirings).evaluations[all_units ? 1 : 0];
+  if (!is_list_or_tuple(wirings)) return as_wiring(wirings).evaluation(all_units);
   const auto evaluation = std::make_shared<dag::Evaluation>(dag::Evaluation{{}, all_units, true});
   for (PyObject* item : items_of(wirings)) evaluation->wirings.push_back(as_wiring(item).wiring);
   return evaluation;

@@ -3,20 +3,11 @@
 
 #include <nanobind/nanobind.h>
 
-#include "finegrad/dag/evaluate.h"
-
 namespace finegrad::python {
 
 namespace nb = nanobind;
 
-// `_native.Wiring`. It never changes, so a plan that guards its identity guards all of it.
-struct WiringObject {
-  explicit WiringObject(dag::Graph graph, const dag::Wiring::Namer& name = {});
-
-  dag::SharedWiring wiring;
-  dag::SharedEvaluation evaluations[2];  // of the outputs, and of all units
-};
-
+// `_native.Wiring` is a `dag::Network`. It never changes, so its identity guards all of it.
 extern PyTypeObject* wiring_type;
 
 void bind_wiring(nb::module_& module);

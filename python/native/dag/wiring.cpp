@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "finegrad/dag/levels.h"
+#include "finegrad/dag/routines.h"
 #include "finegrad/dag/state.h"
 #include "finegrad/ops/create.h"
 #include "native/call/pytorch.h"
@@ -12,11 +13,6 @@
 namespace finegrad::python {
 
 PyTypeObject* wiring_type = nullptr;
-
-WiringObject::WiringObject(dag::Graph graph, const dag::Wiring::Namer& name)
-    : wiring(std::make_shared<dag::Wiring>(std::move(graph), name)),
-      evaluations{std::make_shared<dag::Evaluation>(dag::Evaluation{{wiring}, false}),
-                  std::make_shared<dag::Evaluation>(dag::Evaluation{{wiring}, true})} {}
 
 namespace {
 
@@ -61,7 +57,8 @@ std::optional<int64_t> unit_number(PyObject* object) {
 
 std::vector<dag::Edge> read_edges(std::string_view op, nb::handle given) {
   if (is_tensor(given.ptr())) return dag::edges_in(op, from_torch(op, given));
-  if (!nb::isinstance<nb::iterable>(given)) {
+  // A dict's values would be taken for weights, and be lost.
+  if (!nb::isinstance<nb::iterable>(given) || PyDict_Check(given.ptr())) {
     fail<TypeError>(op, ": expected a sequence or [E, 2] tensor of edges, got ",
                     Py_TYPE(given.ptr())->tp_name, ".");
   }
@@ -130,7 +127,7 @@ dag::Wiring::Namer namer_of(nb::handle labels) {
   return [labels](int64_t unit) { return std::string(nb::repr(labels[unit]).c_str()); };
 }
 
-WiringObject make_wiring(int64_t n_inputs, int64_t n_outputs, nb::handle edges,
+dag::Network make_wiring(int64_t n_inputs, int64_t n_outputs, nb::handle edges,
                          std::optional<int64_t> n_units, nb::handle activation,
                          nb::handle output_activation, nb::handle aggregation, nb::handle response,
                          nb::handle labels) {
@@ -147,16 +144,16 @@ WiringObject make_wiring(int64_t n_inputs, int64_t n_outputs, nb::handle edges,
     fill("output_activation", output_activation, all.last(n_outputs), all.last(n_outputs), 0,
          &dag::Unit::activation, read_activation);
   }
-  return WiringObject(std::move(graph), namer_of(labels));
+  return dag::Network(std::move(graph), namer_of(labels));
 }
 
 // The new wiring, and the origins of its edges and its units.
 nb::tuple finish(dag::Edit edit) {
-  return nb::make_tuple(WiringObject(std::move(edit.graph)), to_torch(edit.origins.edges),
+  return nb::make_tuple(dag::Network(std::move(edit.graph)), to_torch(edit.origins.edges),
                         to_torch(edit.origins.units));
 }
 
-nb::tuple add_units(const WiringObject& self, int64_t count, nb::handle activation,
+nb::tuple add_units(const dag::Network& self, int64_t count, nb::handle activation,
                     nb::handle aggregation, nb::handle response) {
   dag::check_new_units(self.wiring->graph, count);
   std::vector<dag::Unit> units(count);
@@ -164,7 +161,7 @@ nb::tuple add_units(const WiringObject& self, int64_t count, nb::handle activati
   return finish(dag::add_units(self.wiring->graph, units));
 }
 
-nb::dict state_of(const WiringObject& self) {
+nb::dict state_of(const dag::Network& self) {
   nb::dict state;
   const NamedTensors own = dag::state_of(self.wiring->graph);
   for (const char* name : dag::kStateNames) state[name] = export_tensor(own.at(name));
@@ -181,15 +178,15 @@ Graph graph_in(const nb::dict& state) {
 
 // `self` if the state has the same graph, so that its plans stay valid.
 nb::object load(nb::handle self, const nb::dict& state) {
-  const Graph& own = nb::cast<const WiringObject&>(self).wiring->graph;
+  const Graph& own = nb::cast<const dag::Network&>(self).wiring->graph;
   Graph loaded = graph_in(state);
   dag::check_same_ends(own, loaded);
-  return loaded == own ? nb::borrow(self) : nb::cast(WiringObject(std::move(loaded)));
+  return loaded == own ? nb::borrow(self) : nb::cast(dag::Network(std::move(loaded)));
 }
 
 template <class F>
 auto per_unit(F field) {
-  return [field](const WiringObject& self) {
+  return [field](const dag::Network& self) {
     nb::list values;
     for (const dag::Unit& unit : self.wiring->graph.units) values.append(field(unit));
     return nb::tuple(values);
@@ -204,7 +201,7 @@ const char* name_of(dag::Aggregation kind) {
 }
 
 // The fields of `finegrad._dag_levels.Levels`.
-nb::tuple levels_of(const WiringObject& self, bool all_units) {
+nb::tuple levels_of(const dag::Network& self, bool all_units) {
   const dag::Wiring& wiring = *self.wiring;
   const std::vector<dag::Step> steps = dag::steps_of(wiring, all_units);
   nb::list listed;
@@ -229,9 +226,9 @@ nb::tuple levels_of(const WiringObject& self, bool all_units) {
 }  // namespace
 
 void bind_wiring(nb::module_& module) {
-  using Self = const WiringObject&;
+  using Self = const dag::Network&;
   const auto optional = [](const char* name) { return nb::arg(name).none(); };
-  nb::class_<WiringObject> type(module, "Wiring", nb::is_weak_referenceable(), nb::is_final());
+  nb::class_<dag::Network> type(module, "Wiring", nb::is_weak_referenceable(), nb::is_final());
   wiring_type = as_type(type);
   type.def_static("make", make_wiring, nb::arg("n_inputs"), nb::arg("n_outputs"), optional("edges"),
                   optional("n_units"), optional("activation"), optional("output_activation"),
@@ -269,8 +266,8 @@ void bind_wiring(nb::module_& module) {
       .def("__deepcopy__", [](nb::handle self, nb::handle /*memo*/) { return nb::borrow(self); })
       .def("state", state_of)
       .def("__getstate__", state_of)
-      .def("__setstate__", [](WiringObject& self, const nb::dict& state) {
-        new (&self) WiringObject(graph_in(state));
+      .def("__setstate__", [](dag::Network& self, const nb::dict& state) {
+        new (&self) dag::Network(graph_in(state));
       });
 }
 

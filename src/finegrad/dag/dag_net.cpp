@@ -10,10 +10,9 @@
 namespace finegrad::nn {
 namespace {
 
-Tensor evaluate(const dag::SharedWiring& wiring, bool all_units,
-                std::initializer_list<Tensor> operands) {
-  return dag::evaluate(std::make_shared<dag::Evaluation>(dag::Evaluation{{wiring}, all_units}),
-                       operands);
+uint64_t new_revision() {
+  static std::atomic<uint64_t> revisions = 0;
+  return ++revisions;
 }
 
 // A leaf with the entries of `parameter` that `origins` names, and zero for -1.
@@ -34,21 +33,22 @@ DagNet::DagNet(int64_t n_inputs, int64_t n_outputs, std::vector<dag::Edge> edges
                dag::Activation activation)
     : DagNet(dag::make_graph(n_inputs, n_outputs, std::move(edges), activation)) {}
 
-DagNet::DagNet(dag::Graph graph) {
-  rewire(std::make_shared<dag::Wiring>(std::move(graph)));
-  const std::vector<double> spreads = wiring_->initial_spreads();
-  const Dims shape{wiring_->n_edges()};
+DagNet::DagNet(dag::Graph graph) : network_(std::move(graph)), revision_(new_revision()) {
+  const std::vector<double> spreads = network_.wiring->initial_spreads();
+  const Dims shape{std::ssize(spreads)};
   weight =
       (randn(shape) * to(tensor<double>(spreads, shape), modes.default_float)).set_requires_grad();
-  bias = zeros({wiring_->n_units()}).set_requires_grad();
+  bias = zeros({network_.wiring->n_units()}).set_requires_grad();
 }
 
 Tensor DagNet::operator()(const Tensor& x) const {
-  return evaluate(wiring_, false, {x, weight, bias});
+  const Tensor operands[] = {x, weight, bias};
+  return dag::evaluate(network_.evaluation(false), operands);
 }
 
 Tensor DagNet::all_units(const Tensor& x) const {
-  return evaluate(wiring_, true, {x, weight, bias});
+  const Tensor operands[] = {x, weight, bias};
+  return dag::evaluate(network_.evaluation(true), operands);
 }
 
 Tensor DagNet::population(std::span<const DagNet> networks, const Tensor& x) {
@@ -56,7 +56,7 @@ Tensor DagNet::population(std::span<const DagNet> networks, const Tensor& x) {
   evaluation->is_population = true;
   Tensors operands{x};
   for (const DagNet& network : networks) {
-    evaluation->wirings.push_back(network.wiring_);
+    evaluation->wirings.push_back(network.network_.wiring);
     operands.insert(operands.end(), {network.weight, network.bias});
   }
   return dag::evaluate(evaluation, operands);
@@ -88,29 +88,28 @@ void DagNet::members(Members& add) {
 NamedTensors DagNet::describe() const { return dag::state_of(graph()); }
 
 std::function<void()> DagNet::restore(const NamedTensors& state) {
-  auto wiring = std::make_shared<dag::Wiring>(dag::graph_in(state));
-  dag::check_same_ends(graph(), wiring->graph);
+  dag::Network loaded(dag::graph_in(state));
+  dag::check_same_ends(graph(), loaded.wiring->graph);
   std::function<void()> undo = [this, before = *this] { *this = before; };
-  if (wiring->graph == graph()) return undo;
-  resize(weight, wiring->n_edges());
-  resize(bias, wiring->n_units());
-  rewire(std::move(wiring));
+  if (loaded.wiring->graph == graph()) return undo;
+  resize(weight, loaded.wiring->n_edges());
+  resize(bias, loaded.wiring->n_units());
+  rewire(std::move(loaded));
   return undo;
 }
 
 dag::Origins DagNet::apply(dag::Edit edit) {
-  auto wiring = std::make_shared<dag::Wiring>(std::move(edit.graph));
+  dag::Network edited(std::move(edit.graph));
   Tensor new_weight = moved(weight, edit.origins.edges);
   bias = moved(bias, edit.origins.units);
   weight = std::move(new_weight);
-  rewire(std::move(wiring));
+  rewire(std::move(edited));
   return std::move(edit.origins);
 }
 
-void DagNet::rewire(dag::SharedWiring wiring) {
-  static std::atomic<uint64_t> revisions = 0;
-  wiring_ = std::move(wiring);
-  revision_ = ++revisions;
+void DagNet::rewire(dag::Network network) {
+  network_ = std::move(network);
+  revision_ = new_revision();
 }
 
 }  // namespace finegrad::nn

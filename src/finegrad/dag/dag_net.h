@@ -1,7 +1,7 @@
 // The module for an unstructured network, in which any neuron may read any earlier one.
 #pragma once
 
-#include "finegrad/dag/wiring.h"
+#include "finegrad/dag/routines.h"
 #include "finegrad/nn/module.h"
 
 namespace finegrad::nn {
@@ -22,7 +22,7 @@ class DagNet : public Module, private Structure {
   // The outputs of each network, [networks, ..., n_outputs].
   static Tensor population(std::span<const DagNet> networks, const Tensor& x);
 
-  const dag::Graph& graph() const { return wiring_->graph; }
+  const dag::Graph& graph() const { return network_.wiring->graph; }
 
   // An edit makes new parameters, with the values that survive and zeros for the rest, so it needs
   // a new optimizer. If it throws, nothing has changed.
@@ -42,10 +42,10 @@ class DagNet : public Module, private Structure {
   uint64_t revision() const override { return revision_; }
 
   dag::Origins apply(dag::Edit edit);
-  void rewire(dag::SharedWiring wiring);
+  void rewire(dag::Network network);
 
-  dag::SharedWiring wiring_;
-  uint64_t revision_ = 0;
+  dag::Network network_;
+  uint64_t revision_;
 };
 
 }  // namespace finegrad::nn

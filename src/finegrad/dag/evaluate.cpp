@@ -31,6 +31,7 @@ class Derivative final : public Function {
                              context.needs_grad);
   }
 
+  bool is_separable() const override { return true; }
   Tensors first_half(const FunctionContext& context, const std::vector<bool>& later,
                      Postponed& rest) override {
     std::vector<bool> now = context.needs_grad;
@@ -83,8 +84,9 @@ Tensor evaluate(const SharedEvaluation& evaluation, std::span<const Tensor> oper
   saved.reserve(operands.size() + 1);
   saved.assign(operands.begin(), operands.end());
   saved.push_back(done.values);
-  return record_function(std::make_shared<Derivative>(std::move(problem)), operands,
-                         {&done.result, 1}, saved)[0];
+  return record_function(
+      std::allocate_shared<Derivative>(PoolAllocator<Derivative>(), std::move(problem)), operands,
+      {&done.result, 1}, saved)[0];
 }
 
 }  // namespace finegrad::dag

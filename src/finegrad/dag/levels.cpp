@@ -8,6 +8,7 @@
 namespace finegrad::dag {
 namespace {
 
+Tensor quick_tanh(const Tensor& z) { return tanh(z); }
 Tensor clip(const Tensor& z, double limit) { return clamp_max(clamp_min(z, -limit), limit); }
 
 Tensor activate(Activation activation, const Tensor& z) {
@@ -53,24 +54,23 @@ Tensor index_tensor(std::span<const int32_t> numbers) {
 std::vector<Step> steps_of(const Wiring& wiring, bool all_units) {
   const std::vector<int32_t>& first = wiring.sources.first;
   std::vector<Step> steps;
-  for (const Level& level : wiring.levels_for(all_units).subspan(1)) {
-    const size_t earlier = steps.size();
-    for (int32_t number = level.first_group; number < level.last_group; ++number) {
-      const Group& group = wiring.groups[number];
-      for (int32_t row = group.row; row < group.row + group.count; ++row) {
-        const int64_t degree = first[row + 1] - first[row];
-        if (steps.size() == earlier || steps.back().activation != group.activation ||
-            steps.back().aggregation != group.aggregation ||
-            (steps.back().degree != degree && group.aggregation != Aggregation::Sum)) {
-          steps.push_back(
-              {row, 0, first[row], 0, group.activation, group.aggregation, degree, false});
-        }
-        Step& step = steps.back();
-        ++step.count;
-        step.link_count += degree;
-        if (step.degree != degree) step.degree = -1;
-        step.has_gains = step.has_gains || wiring.gains[row] != 1;
+  const int32_t last_group = wiring.stages_for(all_units).back().last_group;
+  for (int32_t number = wiring.stages[0].last_group; number < last_group; ++number) {
+    const Group& group = wiring.groups[number];
+    for (int32_t row = group.row; row < group.row + group.count; ++row) {
+      const int64_t degree = first[row + 1] - first[row];
+      if (steps.empty() || wiring.levels[row] != wiring.levels[row - 1] ||
+          steps.back().activation != group.activation ||
+          steps.back().aggregation != group.aggregation ||
+          (steps.back().degree != degree && group.aggregation != Aggregation::Sum)) {
+        steps.push_back(
+            {row, 0, first[row], 0, group.activation, group.aggregation, degree, false});
       }
+      Step& step = steps.back();
+      ++step.count;
+      step.link_count += degree;
+      if (step.degree != degree) step.degree = -1;
+      step.has_gains = step.has_gains || wiring.gains[row] != 1;
     }
   }
   return steps;

@@ -14,6 +14,11 @@ int64_t width_of(const Wiring& wiring, bool all_units) {
 
 }  // namespace
 
+Network::Network(Graph graph, const Wiring::Namer& name)
+    : wiring(std::make_shared<Wiring>(std::move(graph), name)),
+      evaluations{std::make_shared<Evaluation>(Evaluation{{wiring}, false}),
+                  std::make_shared<Evaluation>(Evaluation{{wiring}, true})} {}
+
 void check_shapes(const Evaluation& evaluation, std::span<const Dims* const> shapes) {
   const size_t count = evaluation.wirings.size();
   if (count == 0) fail<ValueError>("DagNet: expected a population of one or more, got none.");
@@ -142,8 +147,9 @@ Dims Problem::tiles_shape(int64_t Wiring::* rows) const {
 
 Problem::Forward Problem::forward(std::span<const Tensor> operands, bool keep_values) const {
   const OutputSpec specs[] = {{result_shape(), dtype_}, {tiles_shape(&Wiring::value_rows), dtype_}};
-  Tensors results = run_routine(std::make_shared<Loop>(*this, Part::Forward),
-                                std::span(specs).first(keep_values ? 2 : 1), operands);
+  Tensors results =
+      run_routine(std::allocate_shared<Loop>(PoolAllocator<Loop>(), *this, Part::Forward),
+                  std::span(specs).first(keep_values ? 2 : 1), operands);
   return {std::move(results[0]), keep_values ? std::move(results[1]) : Tensor()};
 }
 
@@ -184,7 +190,8 @@ Tensors Problem::gradients(Part part, const std::vector<bool>& wanted,
     if (wanted[bias_of(m)]) specs.push_back({{wirings[m]->n_units()}, dtype_});
   }
   if (part == Part::FirstHalf) specs.push_back({tiles_shape(&Wiring::grad_rows), dtype_});
-  Tensors results = run_routine(std::make_shared<Loop>(*this, part, wanted), specs, inputs);
+  Tensors results = run_routine(
+      std::allocate_shared<Loop>(PoolAllocator<Loop>(), *this, part, wanted), specs, inputs);
   Tensors found(wanted.size());
   auto next = results.begin();
   for (size_t i = 0; i < wanted.size(); ++i) {

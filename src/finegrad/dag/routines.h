@@ -14,6 +14,17 @@ struct Evaluation {
 };
 using SharedEvaluation = std::shared_ptr<const Evaluation>;
 
+// A wiring with its two evaluations, so that a call need not make them.
+struct Network {
+  explicit Network(Graph graph, const Wiring::Namer& name = {});
+  const SharedEvaluation& evaluation(bool all_units) const {
+    return evaluations[all_units ? 1 : 0];
+  }
+
+  SharedWiring wiring;
+  SharedEvaluation evaluations[2];
+};
+
 constexpr size_t weight_of(size_t member) { return 1 + 2 * member; }
 constexpr size_t bias_of(size_t member) { return 2 + 2 * member; }
 

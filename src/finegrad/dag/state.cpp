@@ -58,23 +58,23 @@ NamedTensors state_of(const Graph& graph) {
     functions.push_back(static_cast<int64_t>(unit.aggregation));
     responses.push_back(unit.response);
   }
-  return {{"sizes", tensor<int64_t>({kVersion, graph.n_inputs, graph.n_outputs})},
-          {"edges", edge_tensor(graph.edges)},
-          {"functions", tensor<int64_t>(functions, {std::ssize(responses), 2})},
-          {"response", tensor<double>(responses, {std::ssize(responses)})}};
+  return {{"wiring_sizes", tensor<int64_t>({kVersion, graph.n_inputs, graph.n_outputs})},
+          {"wiring_edges", edge_tensor(graph.edges)},
+          {"wiring_functions", tensor<int64_t>(functions, {std::ssize(responses), 2})},
+          {"wiring_response", tensor<double>(responses, {std::ssize(responses)})}};
 }
 
 Graph graph_in(const NamedTensors& state) {
-  const auto sizes = entry(state, "sizes", DType::Int64, {-1}).values<int64_t>();
+  const auto sizes = entry(state, "wiring_sizes", DType::Int64, {-1}).values<int64_t>();
   if (sizes.size() != 3 || sizes[0] != kVersion) {
-    fail<ValueError>(kLoad, ": expected a DagNet's \"sizes\" of format ", kVersion,
+    fail<ValueError>(kLoad, ": expected a DagNet's \"wiring_sizes\" of format ", kVersion,
                      ". The state is damaged, or comes from a newer finegrad.");
   }
-  const auto functions = entry(state, "functions", DType::Int64, {-1, 2}).values<int64_t>();
+  const auto functions = entry(state, "wiring_functions", DType::Int64, {-1, 2}).values<int64_t>();
   const auto responses =
-      entry(state, "response", DType::Float64, {std::ssize(functions) / 2}).values<double>();
+      entry(state, "wiring_response", DType::Float64, {std::ssize(functions) / 2}).values<double>();
   Graph graph{
-      sizes[1], sizes[2], edges_in(kLoad, entry(state, "edges", DType::Int64, {-1, 2})), {}};
+      sizes[1], sizes[2], edges_in(kLoad, entry(state, "wiring_edges", DType::Int64, {-1, 2})), {}};
   for (size_t unit = 0; unit < responses.size(); ++unit) {
     graph.units.push_back(
         {numbered<Activation>("activation", functions[2 * unit], kernels::kActivationCount),

@@ -1,9 +1,9 @@
 // A graph as the tensors of a state_dict, the same from C++ and from Python.
 //
-//   sizes      int64 [3]         the format's version, n_inputs, n_outputs
-//   edges      int64 [E, 2]      source, target
-//   functions  int64 [units, 2]  the numbers of the activation and the aggregation
-//   response   float64 [units]
+//   wiring_sizes      int64 [3]         the format's version, n_inputs, n_outputs
+//   wiring_edges      int64 [E, 2]      source, target
+//   wiring_functions  int64 [units, 2]  the numbers of the activation and the aggregation
+//   wiring_response   float64 [units]
 #pragma once
 
 #include "finegrad/dag/graph.h"
@@ -11,7 +11,8 @@
 
 namespace finegrad::dag {
 
-inline constexpr const char* kStateNames[] = {"sizes", "edges", "functions", "response"};
+inline constexpr const char* kStateNames[] = {"wiring_sizes", "wiring_edges", "wiring_functions",
+                                              "wiring_response"};
 
 NamedTensors state_of(const Graph& graph);
 // Ignores other entries. Throws ValueError if one is missing or malformed.

@@ -38,7 +38,8 @@ void sweep_forward(const Pass& pass, const void* x, void* results, void* values)
 
 // Fills the members' gradients, and `grad_x` and the tiles of `grads` unless they are null. Without
 // `grad_results`, it reads the `grads` of an earlier call, and only computes the members' own.
-void sweep_backward(const Pass& pass, const void* values, const void* grad_results, void* grads,
+// It does not change `values`.
+void sweep_backward(const Pass& pass, void* values, const void* grad_results, void* grads,
                     void* grad_x);
 
 }  // namespace finegrad::dag

@@ -12,9 +12,9 @@ namespace {
 
 using Numbers = std::vector<int32_t>;
 
-// A group's rows stay in the L1 cache between its loops, and a wide level has many to share out.
-constexpr int32_t kLargestGroup = 64;
-constexpr int64_t kMostGroupLinks = 4096;
+// In edges. A level with this much work may pay for threads, and is cut into groups for them.
+constexpr int64_t kWideLevel = 16384;
+constexpr int64_t kGroupWork = 1024;
 // What a unit costs besides its edges, in edges.
 constexpr int64_t kUnitWork = 8;
 constexpr int32_t kDegreesToldApart = 256;
@@ -72,7 +72,7 @@ class Builder {
     find_levels();
     order_rows();
     link_sources();
-    form_groups();
+    form_stages();
     link_readers();
   }
 
@@ -209,6 +209,7 @@ class Builder {
     wiring_.row_of.resize(n_units_);
     for (int32_t row = 0; row < n_units_; ++row) {
       wiring_.row_of[wiring_.unit_of[row]] = row;
+      wiring_.levels.push_back(level_[wiring_.unit_of[row]]);
       wiring_.gains.push_back(gain_of(wiring_.unit_of[row]));
     }
   }
@@ -227,14 +228,26 @@ class Builder {
     }
   }
 
-  Group group_at(int32_t row) {
+  int64_t work_between(int32_t row, int32_t end) const {
+    return wiring_.sources.first[end] - wiring_.sources.first[row] + (end - row) * kUnitWork;
+  }
+
+  int32_t end_of_level(int32_t row) const {
+    const Numbers& levels = wiring_.levels;
+    const auto is_later = [&](int32_t level) { return level != levels[row]; };
+    return static_cast<int32_t>(std::find_if(levels.begin() + row, levels.end(), is_later) -
+                                levels.begin());
+  }
+
+  // The longest that starts at `row` and ends by `limit`.
+  Group group_at(int32_t row, int32_t limit, bool is_wide) {
     const Numbers& first = wiring_.sources.first;
     const int32_t unit = wiring_.unit_of[row];
+    const bool is_plain = aggregation_of(unit) == Aggregation::Sum && gain_of(unit) == 1;
     int32_t end = row + 1;
-    while (end < n_units_ && end - row < kLargestGroup &&
-           first[end] - first[row] < kMostGroupLinks &&
-           level_[wiring_.unit_of[end]] == level_[unit] &&
-           kind_of(wiring_.unit_of[end]) == kind_of(unit)) {
+    while (end < limit && kind_of(wiring_.unit_of[end]) == kind_of(unit) &&
+           (is_plain || wiring_.levels[end] == wiring_.levels[row]) &&
+           (!is_wide || work_between(row, end) < kGroupWork)) {
       ++end;
     }
     Group group{
@@ -252,26 +265,38 @@ class Builder {
     return group;
   }
 
-  void form_groups() {
-    const Numbers& first = wiring_.sources.first;
-    wiring_.value_rows = wiring_.grad_rows = n_units_;
-    wiring_.levels.push_back({0, 0, 0});
-    int32_t level = 0;
-    for (int32_t row = 0; row < n_units_;) {
-      const Group group = group_at(row);
-      const auto number = static_cast<int32_t>(wiring_.groups.size());
-      if (std::exchange(level, level_[wiring_.unit_of[row]]) != level_[wiring_.unit_of[row]]) {
-        wiring_.levels.push_back({number, number, 0});
-      }
-      wiring_.groups.push_back(group);
-      row += group.count;
-      wiring_.levels.back().last_group = number + 1;
-      wiring_.levels.back().work += first[row] - first[group.row] + group.count * kUnitWork;
-      if (level < first_spare_level_) {
-        wiring_.needed_levels = wiring_.levels.size();
-        needed_links_ = first[row];
-      }
+  void add_stage(int32_t row, int32_t end, bool is_wide) {
+    std::vector<Group>& groups = wiring_.groups;
+    const auto first_group = static_cast<int32_t>(groups.size());
+    for (int32_t next = row; next < end; next += groups.back().count) {
+      groups.push_back(group_at(next, end, is_wide));
     }
+    wiring_.stages.push_back(
+        {first_group, static_cast<int32_t>(groups.size()), is_wide, work_between(row, end)});
+  }
+
+  void add_stages(int32_t row, int32_t last) {
+    int32_t narrow_from = row;
+    while (row < last) {
+      const int32_t start = std::exchange(row, end_of_level(row));
+      if (work_between(start, row) < kWideLevel) continue;
+      if (narrow_from < start) add_stage(narrow_from, start, false);
+      add_stage(start, row, true);
+      narrow_from = row;
+    }
+    if (narrow_from < last) add_stage(narrow_from, last, false);
+  }
+
+  void form_stages() {
+    wiring_.value_rows = wiring_.grad_rows = n_units_;
+    const auto inputs = static_cast<int32_t>(graph_.n_inputs);
+    const auto needed = static_cast<int32_t>(
+        std::ranges::lower_bound(wiring_.levels, first_spare_level_) - wiring_.levels.begin());
+    add_stage(0, inputs, work_between(0, inputs) >= kWideLevel);
+    add_stages(inputs, needed);
+    wiring_.needed_stages = wiring_.stages.size();
+    needed_links_ = wiring_.sources.first[needed];
+    add_stages(needed, static_cast<int32_t>(n_units_));
   }
 
   void link_readers() {

@@ -12,7 +12,7 @@
 
 namespace finegrad::dag {
 
-// Consecutive rows of one level that are computed alike.
+// Consecutive rows that are computed alike. Only plain sums may read each other.
 struct Group {
   int32_t row;
   int32_t count;
@@ -26,10 +26,11 @@ struct Group {
   int32_t term_row;
 };
 
-// Consecutive groups that do not read each other.
-struct Level {
+// Consecutive groups: one wide level, whose groups threads can share, or any narrow ones.
+struct Stage {
   int32_t first_group;
   int32_t last_group;
+  bool is_wide;
   int64_t work;  // for each sample, in edges
 };
 
@@ -49,9 +50,9 @@ class Wiring {
 
   int64_t n_units() const { return std::ssize(graph.units); }
   int64_t n_edges() const { return std::ssize(graph.edges); }
-  // The first level is the inputs.
-  std::span<const Level> levels_for(bool all_units) const {
-    return std::span(levels).first(all_units ? levels.size() : needed_levels);
+  // The first stage is the inputs.
+  std::span<const Stage> stages_for(bool all_units) const {
+    return std::span(stages).first(all_units ? stages.size() : needed_stages);
   }
   // For each edge, the standard deviation of its first weight: one over the root of the number of
   // edges into its target.
@@ -61,10 +62,11 @@ class Wiring {
 
   std::vector<int32_t> row_of;   // by unit
   std::vector<int32_t> unit_of;  // by row
+  std::vector<int32_t> levels;   // by row
   std::vector<double> gains;     // by row
   std::vector<Group> groups;
-  std::vector<Level> levels;
-  size_t needed_levels = 0;  // by the outputs
+  std::vector<Stage> stages;
+  size_t needed_stages = 0;  // by the outputs
 
   // The rows that a row reads, in the order of its edges.
   LinkTable sources;

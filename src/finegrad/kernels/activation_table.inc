@@ -10,7 +10,7 @@
 
 // clang-format off
 FINEGRAD_ACTIVATION(Identity, "identity", Result, z, g)
-FINEGRAD_ACTIVATION(Tanh, "tanh", Result, tanh(z), g * (1 - r * r))
+FINEGRAD_ACTIVATION(Tanh, "tanh", Result, quick_tanh(z), g * (1 - r * r))
 FINEGRAD_ACTIVATION(Sigmoid, "sigmoid", Result, sigmoid(z), g * (1 - r) * r)
 FINEGRAD_ACTIVATION(Relu, "relu", Result, where(z <= 0, 0, z), where(r <= 0, 0, g))
 FINEGRAD_ACTIVATION(LeakyRelu, "leaky_relu", Result, where(z > 0, z, 0.01 * z),
@@ -38,7 +38,8 @@ FINEGRAD_ACTIVATION(Hat, "hat", Total, where(abs(z) >= 1, 0, 1 - abs(z)),
 FINEGRAD_ACTIVATION(Inv, "inv", Result, where(z == 0, 0, 1 / where(z == 0, 1, z)), -g * (r * r))
 FINEGRAD_ACTIVATION(NeatSigmoid, "neat_sigmoid", Result, sigmoid(clip(5 * z, 60)),
                     5 * g * (1 - r) * r)
-FINEGRAD_ACTIVATION(NeatTanh, "neat_tanh", Result, tanh(2.5 * z), 2.5 * g * (1 - r * r))
+FINEGRAD_ACTIVATION(NeatTanh, "neat_tanh", Result, quick_tanh(2.5 * z),
+                    2.5 * g * (1 - r * r))
 FINEGRAD_ACTIVATION(NeatSin, "neat_sin", Total, sin(clip(5 * z, 60)),
                     where(within(5 * z, 60), 5 * g * cos(clip(5 * z, 60)), 0))
 FINEGRAD_ACTIVATION(NeatGauss, "neat_gauss", Total, exp(-5 * clip(z, 3.4) * clip(z, 3.4)),

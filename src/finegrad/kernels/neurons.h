@@ -37,46 +37,57 @@ struct Links {
   const int32_t* edges;
 };
 
+// An activation. A row is a multiple of 32 bytes, and `results` may be `totals`.
+template <class T>
+struct Formula {
+  T (*of_one)(T total);
+  T (*back_one)(T total, T result, T grad);
+  void (*of_row)(int64_t lanes, const T* totals, T* results);
+  void (*back_row)(int64_t lanes, const T* totals, const T* results, T* grads);
+};
+
+// The pointers to rows are at the run's first neuron. Sums may read earlier neurons of the run.
 template <class T>
 struct Neurons {
   int64_t count;
   Links links;
   const int32_t* units;  // each neuron's place among the biases
   const double* gains;
+  const Formula<T>* activation;  // null for the identity
   const T* weight;
+  T* totals;              // the same as `values` if no gradient reads them
+  T* values;
 };
 
-// `tile` is the whole of one, and other rows are those of the run.
+template <class T>
+struct NeuronGradients {
+  const T* tile;  // where the links lead: to the gradients of the terms that read a neuron
+  T* rows;        // of the run's totals
+  bool seeded;    // those rows come with a gradient of the values
+  T* weight;      // a tile of one lane sets these two, and any other adds to them
+  T* bias;        // may be null
+};
+
 template <class T>
 struct NeuronKernels {
-  // totals = bias + gain * the sum of the links' terms.
-  using Sum = void (*)(const Neurons<T>& run, const T* bias, const T* tile, T* totals);
-  // Here the links lead to the gradients of the terms that read a neuron. A gradient is their
-  // weighted sum, added to what `grads` holds if it is `seeded`. Their products with `values` are
-  // added to `grad_weight`.
-  using Collect = void (*)(const Neurons<T>& run, const T* tile, const T* values, bool seeded,
-                           T* grads, T* grad_weight);
-  using AddRows = void (*)(const Neurons<T>& run, const T* grads, T* grad_bias);
-
   struct ForTile {
-    Sum sum;
-    Collect collect_grads, collect_weights, collect_both;
-    AddRows add_rows;
+    // values = activation(bias + gain * the sum of the links' terms)
+    void (*sum)(Neurons<T> run, const T* bias, const T* tile);
+    // From the last neuron to the first. [whether it computes the rows, or only reads them]
+    // [whether it gives the weights their gradients]
+    void (*collect[2][2])(Neurons<T> run, NeuronGradients<T> grads);
   };
-  ForTile tiles[kTileKinds];
+  ForTile tiles[kTileKinds][2];  // [kind][whether the activation is tanh]
 
   // As `sum`, for a product, or for a choice among one or more terms.
   void (*aggregate)(Aggregation how, int64_t lanes, const Neurons<T>& run, const T* bias,
-                    const T* tile, T* totals);
+                    const T* tile);
   // From the totals' gradients, those of the terms: a row for each link, or for each neuron if its
   // terms are summed.
   void (*spread)(Aggregation how, int64_t lanes, const Neurons<T>& run, const T* tile,
                  const T* grads, T* term_grads);
 
-  // These work on `count` consecutive elements. `results` may be `totals`.
-  void (*activate[kActivationCount])(int64_t count, const T* totals, T* results);
-  void (*differentiate[kActivationCount])(int64_t count, const T* totals, const T* results,
-                                          T* grads);
+  Formula<T> activations[kActivationCount];
 };
 
 template <class T>

@@ -64,6 +64,7 @@ def test_first_weights_follow_the_seed_and_the_fan_in():
         ((2, 1, torch.ones(3, 2)), {}, "got float32"),
         ((2, 1, torch.ones(2, 3).long()), {}, r"\[E, 2\]"),
         ((2, 1, None), {}, "sequence or"),
+        ((2, 1, {(0, 2): 0.5}), {}, "got dict"),
         ((2, 0, []), {}, "n_outputs >= 1"),
         ((-2, 1, []), {}, "n_inputs >= 0"),
         ((2.0, 1, []), {}, "an integer for n_inputs"),
@@ -92,6 +93,7 @@ def test_a_wrong_network_is_refused_with_the_cause(arguments, options, message):
         (torch.zeros(3, 2).double(), "float64 x and float32 parameters"),
         (torch.zeros(3, 2).long(), "torch.int64 x"),
         (torch.zeros(3, 2, device="meta"), "x on meta"),
+        (torch.eye(2).to_sparse(), "expected a dense tensor"),
         ([[0.0, 1.0]], "expected a tensor, got list"),
     ],
 )

@@ -150,3 +150,10 @@ def test_modes_and_dtypes_that_only_pytorch_has():
 def test_a_wrong_width_is_named_inside_too():
     with pytest.raises(ValueError, match=r"expected x of shape \[..., 4\]"):
         finegrad.jit(random_net())(torch.zeros(2, 5, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_an_export_goes_level_by_level(mixed):
+    net = random_net(mixed=mixed)
+    module, x = finegrad.export(net, batch(5)), batch(5, seed=3)
+    torch.testing.assert_close(with_gradients(module(x), x), with_gradients(by_edges(net, x), x))

@@ -65,7 +65,7 @@ def test_transforms():
         torch.testing.assert_close(forward_ad.unpack_dual(dual).tangent, expected.sum(-1))
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore", "error:Dynamo does not know")
 @pytest.mark.parametrize("how", ["trace", "export", "compile"])
 def test_tracers_see_what_it_computes(how):
     net, example = random_net(), batch(5).detach()
@@ -171,22 +171,22 @@ def test_the_stored_numbers_of_functions_stay_as_they_are():
     net = DagNet(
         1, 3, [], [None, "tanh", "inv", "neat_log"], aggregation=["sum", "mean", "max", "median"]
     )
-    assert net.state_dict()["functions"].tolist() == [[0, 0], [1, 1], [17, 3], [25, 6]]
-    assert net.state_dict()["sizes"].tolist() == [1, 1, 3]
+    assert net.state_dict()["wiring_functions"].tolist() == [[0, 0], [1, 1], [17, 3], [25, 6]]
+    assert net.state_dict()["wiring_sizes"].tolist() == [1, 1, 3]
 
 
 @pytest.mark.parametrize(
     "name, value, message",
     [
-        ("sizes", torch.tensor([2, 4, 3]), "newer finegrad"),
-        ("sizes", torch.tensor([1, 3, 3]), "4 inputs and 3 outputs, got one of 3 and 3"),
-        ("edges", torch.tensor([[5, 6], [6, 5]]), "cycle 5 -> 6 -> 5"),
-        ("edges", torch.tensor([[0, 99]]), "out of range"),
-        ("edges", torch.zeros(3, 2), "expected int64"),
-        ("edges", [[0, 5]], "expected a tensor"),
-        ("functions", torch.full((24, 2), 99), "number of an activation"),
-        ("response", torch.ones(3), r"expected float64 \[24\]"),
-        ("response", None, '"response" of a DagNet\'s wiring is missing'),
+        ("wiring_sizes", torch.tensor([2, 4, 3]), "newer finegrad"),
+        ("wiring_sizes", torch.tensor([1, 3, 3]), "4 inputs and 3 outputs, got one of 3 and 3"),
+        ("wiring_edges", torch.tensor([[5, 6], [6, 5]]), "cycle 5 -> 6 -> 5"),
+        ("wiring_edges", torch.tensor([[0, 99]]), "out of range"),
+        ("wiring_edges", torch.zeros(3, 2), "expected int64"),
+        ("wiring_edges", [[0, 5]], "expected a tensor"),
+        ("wiring_functions", torch.full((24, 2), 99), "number of an activation"),
+        ("wiring_response", torch.ones(3), r"expected float64 \[24\]"),
+        ("wiring_response", None, '"wiring_response" of a DagNet\'s wiring is missing'),
         ("weight", torch.ones(2), "expected a weight of shape"),
         ("bias", None, "expected a bias of shape"),
     ],
@@ -199,10 +199,18 @@ def test_a_damaged_state_is_refused_and_changes_nothing(name, value, message):
     assert torch.equal(net(batch(3)), before)
 
 
+def test_a_functional_call_takes_a_state_dict_of_the_same_wiring_only():
+    net, x = DagNet(2, 1, [(0, 2)]), torch.ones(2)
+    state = DagNet(2, 1, [(0, 2)], weight=3.0).state_dict()
+    assert torch.func.functional_call(net, state, x).item() == 3
+    with pytest.raises(ValueError, match="expected its own wiring_edges"):
+        torch.func.functional_call(net, DagNet(2, 1, [(1, 2)]).state_dict(), x)
+
+
 def test_parameters_alone_load_only_if_not_strict():
     net = random_net()
     state = {"weight": torch.zeros(net.n_edges), "bias": torch.ones(net.n_units)}
-    with pytest.raises(RuntimeError, match='Missing key.*"edges"'):
+    with pytest.raises(RuntimeError, match='Missing key.*"wiring_edges"'):
         net.load_state_dict(state)
     net.load_state_dict(state, strict=False)
     assert net(batch(1)).tolist() == [[1, 1, 1]]

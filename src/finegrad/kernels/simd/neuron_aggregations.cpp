@@ -125,7 +125,7 @@ HWY_INLINE void give_products(const Terms<P>& terms, P grad, typename P::Type* r
 
 template <class P, class T>
 void aggregate_by(Aggregation how, int64_t lanes, const Neurons<T>& run, const T* bias,
-                  const T* tile, T* totals) {
+                  const T* tile) {
   PoolVector<T> room;
   for (int64_t i = 0; i < run.count; ++i) {
     for (int64_t lane = 0; lane < lanes; lane += P::kCount) {
@@ -137,7 +137,13 @@ void aggregate_by(Aggregation how, int64_t lanes, const Neurons<T>& run, const T
       } else {
         result = fold(how, terms);
       }
-      (result * run.gains[i] + bias[run.units[i]]).store(totals + i * lanes + lane);
+      (result * run.gains[i] + bias[run.units[i]]).store(run.totals + i * lanes + lane);
+    }
+    if (run.activation == nullptr) continue;
+    if (lanes == 1) {
+      run.values[i] = run.activation->of_one(run.totals[i]);
+    } else {
+      run.activation->of_row(lanes, run.totals + i * lanes, run.values + i * lanes);
     }
   }
 }
@@ -170,10 +176,10 @@ void spread_by(Aggregation how, int64_t lanes, const Neurons<T>& run, const T* t
 }
 
 template <class T>
-void aggregate(Aggregation how, int64_t lanes, const Neurons<T>& run, const T* bias, const T* tile,
-               T* totals) {
-  if (lanes == 1) return aggregate_by<Pack<T, 1>>(how, lanes, run, bias, tile, totals);
-  aggregate_by<Pack<T, kMedium<T>>>(how, lanes, run, bias, tile, totals);
+void aggregate(Aggregation how, int64_t lanes, const Neurons<T>& run, const T* bias,
+               const T* tile) {
+  if (lanes == 1) return aggregate_by<Pack<T, 1>>(how, lanes, run, bias, tile);
+  aggregate_by<Pack<T, kMedium<T>>>(how, lanes, run, bias, tile);
 }
 
 template <class T>

@@ -1,5 +1,7 @@
 // Weighted sums over a neuron's links, forward and backward. A row of a tile stays in registers;
 // with one sample, vectors run across the links instead.
+#include <utility>
+
 #include "finegrad/kernels/neurons.h"
 #include "finegrad/kernels/simd/targets.h"
 
@@ -7,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "finegrad/kernels/simd/neuron_sums.cpp"
 #include <hwy/foreach_target.h>
 
-#include "finegrad/kernels/simd/pack-inl.h"
+#include "finegrad/kernels/simd/activations-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace finegrad::kernels::HWY_NAMESPACE {
@@ -25,17 +27,31 @@ HWY_INLINE typename P::Type sum_of_lanes(P x) {
   return hn::GetLane(merge_lanes<Plus>(x).raw);
 }
 
-#define FINEGRAD_EACH_PART(j) _Pragma("GCC unroll 32") for (int j = 0; j < kParts; ++j)
+// Otherwise the compiler loads a vector again for each use, and loads are what these loops wait
+// for.
+template <class P>
+HWY_INLINE P in_register(P x) {
+#if HWY_TARGET <= HWY_AVX2
+  asm("" : "+v"(x.raw.raw));
+#endif
+  return x;
+}
 
+// The default activation is part of the loops, which saves a sixth of a pass. Others are called.
+using Tanh = ActivationRow<Activation::Tanh>;
+
+#define FINEGRAD_EACH_PART(j) _Pragma("GCC unroll 8") for (int j = 0; j < kParts; ++j)
+
+// The loops take their arguments by value, so that no store can alias them.
 template <class T, int64_t kLanes>
 struct Rows {
   static constexpr int kStep = HWY_MIN(kFull<T>, kLanes);
   static constexpr int kParts = kLanes / kStep;
   using P = Pack<T, kStep>;
 
-  static void sum(const Neurons<T>& given, const T* bias, const T* tile, T* totals) {
-    const Neurons<T> run = given;  // a copy, which no store can alias
-    for (int64_t i = 0; i < run.count; ++i, totals += kLanes) {
+  template <bool kTanh>
+  static void sum(const Neurons<T> run, const T* bias, const T* tile) {
+    for (int64_t i = 0; i < run.count; ++i) {
       P total[kParts];
       FINEGRAD_EACH_PART(j) total[j] = 0;
       for (int64_t k = run.links.first[i], last = run.links.last[i]; k < last; ++k) {
@@ -45,45 +61,56 @@ struct Rows {
       }
       const P gain = run.gains[i];
       const P offset = bias[run.units[i]];
-      FINEGRAD_EACH_PART(j) mul_add(total[j], gain, offset).store(totals + j * kStep);
+      T* totals = run.totals + i * kLanes;
+      FINEGRAD_EACH_PART(j) {
+        const P z = mul_add(total[j], gain, offset);
+        (kTanh ? Tanh::of(z) : z).store(totals + j * kStep);
+      }
+      if (!kTanh && run.activation != nullptr) {
+        run.activation->of_row(kLanes, totals, run.values + i * kLanes);
+      }
     }
   }
 
-  template <bool kGrads, bool kWeights>
-  static void collect(const Neurons<T>& given, const T* tile, const T* values, bool seeded,
-                      T* grads, T* grad_weight) {
-    const Neurons<T> run = given;
-    for (int64_t i = 0; i < run.count; ++i) {
+  template <bool kRows, bool kWeights, bool kTanh>
+  static void collect(const Neurons<T> run, const NeuronGradients<T> grads) {
+    for (int64_t i = run.count - 1; i >= 0; --i) {
+      T* own = grads.rows + i * kLanes;
       P total[kParts];
       P value[kParts];
       FINEGRAD_EACH_PART(j) {
-        total[j] = kGrads && seeded ? P::load(grads + i * kLanes + j * kStep) : 0;
-        value[j] = kWeights ? P::load(values + i * kLanes + j * kStep) : 0;
+        total[j] = kRows && grads.seeded ? P::load(own + j * kStep) : 0;
+        value[j] = P::load(run.values + i * kLanes + j * kStep);
       }
-      for (int64_t k = run.links.first[i], last = run.links.last[i]; k < last; ++k) {
-        const T* row = tile + run.links.rows[k] * kLanes;
+      const int64_t last = kRows || kWeights ? run.links.last[i] : 0;
+      for (int64_t k = run.links.first[i]; k < last; ++k) {
+        const T* row = grads.tile + run.links.rows[k] * kLanes;
         const int64_t edge = run.links.edges[k];
-        const P weight = kGrads ? run.weight[edge] : 0;
+        const P weight = kRows ? run.weight[edge] : 0;
         P dot = 0;
         FINEGRAD_EACH_PART(j) {
-          const P grad = P::load(row + j * kStep);
+          const P grad = in_register(P::load(row + j * kStep));
           total[j] = mul_add(grad, weight, total[j]);
           dot = j == 0 ? grad * value[j] : mul_add(grad, value[j], dot);
         }
-        if constexpr (kWeights) grad_weight[edge] += sum_of_lanes(dot);
+        if constexpr (kWeights) grads.weight[edge] += sum_of_lanes(dot);
       }
-      if constexpr (kGrads) {
-        FINEGRAD_EACH_PART(j) total[j].store(grads + i * kLanes + j * kStep);
+      if constexpr (kRows) {
+        FINEGRAD_EACH_PART(j) {
+          (kTanh ? Tanh::back(value[j], value[j], total[j]) : total[j]).store(own + j * kStep);
+        }
+        if (!kTanh && run.activation != nullptr) {
+          run.activation->back_row(kLanes, run.totals + i * kLanes, run.values + i * kLanes, own);
+        }
       }
+      if (grads.bias != nullptr) grads.bias[run.units[i]] += sum_of_row(own);
     }
   }
 
-  static void add_rows(const Neurons<T>& run, const T* grads, T* grad_bias) {
-    for (int64_t i = 0; i < run.count; ++i, grads += kLanes) {
-      P total = P::load(grads);
-      FINEGRAD_EACH_PART(j) if (j > 0) total = total + P::load(grads + j * kStep);
-      grad_bias[run.units[i]] += sum_of_lanes(total);
-    }
+  static HWY_INLINE T sum_of_row(const T* row) {
+    P total = P::load(row);
+    FINEGRAD_EACH_PART(j) if (j > 0) total = total + P::load(row + j * kStep);
+    return sum_of_lanes(total);
   }
 };
 
@@ -92,6 +119,7 @@ struct Rows {
 // One sample.
 template <class T>
 struct Single {
+  using One = Pack<T, 1>;
   using P = Pack<T, kFull<T>>;
   // Below this many links, gathering them and summing the lanes costs more than it saves.
   static constexpr int64_t kFewest = 4 * P::kCount;
@@ -107,65 +135,89 @@ struct Single {
     }
   }
 
+  // The weighted sum of the links from `k` up to `last`, which fill whole vectors.
+  template <bool kWeights>
+  static HWY_INLINE T dot_of_many(const Neurons<T>& run, int64_t k, int64_t last, const T* tile,
+                                  T value, T* grad_weight) {
+    P total = 0;
+    for (; k < last; k += P::kCount) {
+      const P rows = gather(tile, run.links.rows + k);
+      total = mul_add(rows, gather(run.weight, run.links.edges + k), total);
+      if constexpr (kWeights) {
+        T products[P::kCount];
+        (rows * value).store(products);
+        for (int j = 0; j < P::kCount; ++j) grad_weight[run.links.edges[k + j]] = products[j];
+      }
+    }
+    return sum_of_lanes(total);
+  }
+
   // The weighted sum of a neuron's links. If asked, their products with `value` go to the weights.
   template <bool kWeights>
-  static HWY_INLINE T dot(const Neurons<T>& run, int64_t i, const T* tile, T value,
-                          T* grad_weight) {
-    const Links& links = run.links;
-    int64_t k = links.first[i];
-    const int64_t last = links.last[i];
+  static HWY_INLINE One dot(const Neurons<T>& run, int64_t i, const T* tile, T value,
+                            T* grad_weight) {
+    int64_t k = run.links.first[i];
+    const int64_t last = run.links.last[i];
     T total = 0;
-    if (last - k >= kFewest) {
-      P totals = 0;
-      for (; k + P::kCount <= last; k += P::kCount) {
-        const P rows = gather(tile, links.rows + k);
-        totals = mul_add(rows, gather(run.weight, links.edges + k), totals);
-        if constexpr (kWeights) {
-          T products[P::kCount];
-          (rows * value).store(products);
-          for (int j = 0; j < P::kCount; ++j) grad_weight[links.edges[k + j]] += products[j];
-        }
-      }
-      total = sum_of_lanes(totals);
+    if (HWY_UNLIKELY(last - k >= kFewest)) {
+      const int64_t rest = last - (last - k) % P::kCount;
+      total = dot_of_many<kWeights>(run, std::exchange(k, rest), rest, tile, value, grad_weight);
     }
     for (; k < last; ++k) {
-      const T row = tile[links.rows[k]];
-      const int64_t edge = links.edges[k];
+      const T row = tile[run.links.rows[k]];
+      const int64_t edge = run.links.edges[k];
       total += row * run.weight[edge];
-      if constexpr (kWeights) grad_weight[edge] += row * value;
+      if constexpr (kWeights) grad_weight[edge] = row * value;
     }
     return total;
   }
 
-  static void sum(const Neurons<T>& given, const T* bias, const T* tile, T* totals) {
-    const Neurons<T> run = given;
+  template <bool kTanh>
+  static void sum(const Neurons<T> run, const T* bias, const T* tile) {
     for (int64_t i = 0; i < run.count; ++i) {
-      const T total = dot<false>(run, i, tile, 0, nullptr);
-      totals[i] = total * static_cast<T>(run.gains[i]) + bias[run.units[i]];
+      const One z = mul_add(dot<false>(run, i, tile, 0, nullptr), run.gains[i], bias[run.units[i]]);
+      (kTanh ? Tanh::of(z) : z).store(run.totals + i);
+      if (!kTanh && run.activation != nullptr)
+        run.values[i] = run.activation->of_one(run.totals[i]);
     }
   }
 
-  template <bool kGrads, bool kWeights>
-  static void collect(const Neurons<T>& given, const T* tile, const T* values, bool seeded,
-                      T* grads, T* grad_weight) {
-    if constexpr (kGrads) {
-      const Neurons<T> run = given;
-      for (int64_t i = 0; i < run.count; ++i) {
-        grads[i] = dot<kWeights>(run, i, tile, values[i], grad_weight) + (seeded ? grads[i] : 0);
+  template <bool kRows, bool kWeights, bool kTanh>
+  static void collect(const Neurons<T> run, const NeuronGradients<T> grads) {
+    for (int64_t i = run.count - 1; i >= 0; --i) {
+      const T value = run.values[i];
+      if constexpr (kRows) {
+        One grad = dot<kWeights>(run, i, grads.tile, value, grads.weight);
+        if (grads.seeded) grad = grad + grads.rows[i];
+        (kTanh ? Tanh::back(One(value), One(value), grad) : grad).store(grads.rows + i);
+        if (!kTanh && run.activation != nullptr) {
+          grads.rows[i] = run.activation->back_one(run.totals[i], value, grads.rows[i]);
+        }
+      } else if constexpr (kWeights) {
+        for (int64_t k = run.links.first[i]; k < run.links.last[i]; ++k) {
+          grads.weight[run.links.edges[k]] = grads.tile[run.links.rows[k]] * value;
+        }
       }
-    } else {
-      Rows<T, 1>::template collect<false, true>(given, tile, values, seeded, grads, grad_weight);
+      if (grads.bias != nullptr) grads.bias[run.units[i]] = grads.rows[i];
     }
   }
 };
 
+template <class T, int kKind, bool kTanh>
+void install_loops() {
+  using L = std::conditional_t<kKind == 0, Single<T>, Rows<T, lanes_of(kKind, sizeof(T))>>;
+  // Emulated vectors gain nothing from it, and take long to compile.
+  constexpr bool kInline = kTanh && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128;
+  active_neurons<T>.tiles[kKind][kTanh ? 1 : 0] = {
+      L::template sum<kInline>,
+      {{L::template collect<false, false, false>, L::template collect<false, true, false>},
+       {L::template collect<true, false, kInline>, L::template collect<true, true, kInline>}}};
+}
+
 template <class T, int kKind>
 void install_tile() {
-  using Wide = Rows<T, lanes_of(kKind, sizeof(T))>;
-  using Loops = std::conditional_t<kKind == 0, Single<T>, Wide>;
-  active_neurons<T>.tiles[kKind] = {Loops::sum, Loops::template collect<true, false>,
-                                    Loops::template collect<false, true>,
-                                    Loops::template collect<true, true>, Wide::add_rows};
+  install_loops<T, kKind, false>();
+  install_loops<T, kKind, true>();
   if constexpr (kKind + 1 < kTileKinds) install_tile<T, kKind + 1>();
 }
 
