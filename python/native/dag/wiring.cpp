@@ -55,6 +55,20 @@ std::optional<int64_t> unit_number(PyObject* object) {
   return std::nullopt;
 }
 
+// Nothing unless it is two integers in an order.
+std::optional<dag::Edge> edge_in(nb::handle item) {
+  if (PyAnySet_Check(item.ptr())) return std::nullopt;
+  const nb::object pair = nb::steal(PySequence_Fast(item.ptr(), ""));
+  if (!pair) PyErr_Clear();
+  if (!pair || Py_SIZE(pair.ptr()) != 2) return std::nullopt;
+  const nb::object ends[] = {nb::borrow(items_of(pair.ptr())[0]),
+                             nb::borrow(items_of(pair.ptr())[1])};
+  const std::optional<int64_t> source = unit_number(ends[0].ptr());
+  const std::optional<int64_t> target = unit_number(ends[1].ptr());
+  if (!source || !target) return std::nullopt;
+  return dag::Edge{*source, *target};
+}
+
 std::vector<dag::Edge> read_edges(std::string_view op, nb::handle given) {
   if (is_tensor(given.ptr())) return dag::edges_in(op, from_torch(op, given));
   // A dict's values would be taken for weights, and be lost.
@@ -64,21 +78,13 @@ std::vector<dag::Edge> read_edges(std::string_view op, nb::handle given) {
   }
   std::vector<dag::Edge> edges;
   for (const nb::handle item : given) {
-    const bool is_ordered = !PyAnySet_Check(item.ptr());
-    const nb::object pair = is_ordered ? nb::steal(PySequence_Tuple(item.ptr())) : nb::object();
-    if (!pair) PyErr_Clear();
-    std::optional<int64_t> source;
-    std::optional<int64_t> target;
-    if (pair && Py_SIZE(pair.ptr()) == 2) {
-      source = unit_number(items_of(pair.ptr())[0]);
-      target = unit_number(items_of(pair.ptr())[1]);
-    }
-    if (!source || !target) {
+    const std::optional<dag::Edge> edge = edge_in(item);
+    if (!edge) {
       fail<ValueError>(op, ": expected each edge to be two integers, (source, target), got ",
-                       std::string_view(nb::repr(item).c_str()).substr(0, 80), " at position ",
-                       edges.size(), ".");
+                       nb::str("{!a:.80}").format(item).c_str(), " at position ", edges.size(),
+                       ".");
     }
-    edges.push_back({*source, *target});
+    edges.push_back(*edge);
   }
   return edges;
 }

@@ -1,5 +1,6 @@
 #include "finegrad/dag/sweeps.h"
 
+#include <atomic>
 #include <optional>
 #include <utility>
 
@@ -15,6 +16,19 @@ using kernels::lanes_of;
 // A network's tiles are shared out in at most this many parts, each of which sums its own weight
 // gradients. The number must not depend on the threads.
 constexpr int64_t kMostParts = 16;
+
+// Calls `body(i)` for each i below `count`. Threads take the next one as they become free.
+template <class F>
+void share_out(int64_t count, int threads, const F& body) {
+  if (threads <= 1 || count <= 1) {
+    for (int64_t i = 0; i < count; ++i) body(i);
+    return;
+  }
+  std::atomic<int64_t> next = 0;
+  kernels::parallel_for(threads, threads, [&](int64_t /*begin*/, int64_t /*end*/) {
+    for (int64_t i = next++; i < count; i = next++) body(i);
+  });
+}
 
 template <class T>
 T* moved(T* pointer, int64_t offset) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 
 #include "finegrad/dag/sweeps.h"
 #include "finegrad/kernels/rows.h"
@@ -27,19 +26,6 @@ inline Tile tile_at(int64_t start, int64_t batch, int64_t element_size) {
   return {start, std::min(lanes, batch - start), kind, lanes};
 }
 
-// Calls `body(i)` for each i below `count`. Threads take the next one as they become free.
-template <class F>
-void share_out(int64_t count, int threads, const F& body) {
-  if (threads <= 1 || count <= 1) {
-    for (int64_t i = 0; i < count; ++i) body(i);
-    return;
-  }
-  std::atomic<int64_t> next = 0;
-  kernels::parallel_for(threads, threads, [&](int64_t /*begin*/, int64_t /*end*/) {
-    for (int64_t i = next++; i < count; i = next++) body(i);
-  });
-}
-
 template <class T>
 class TileSweep {
  public:
@@ -55,8 +41,7 @@ class TileSweep {
   void forward(const T* x, T* values, T* results) const {
     take_inputs(x, values);
     for (const Stage& stage : wiring_.stages_for(all_units_).subspan(1)) {
-      share_out(stage.last_group - stage.first_group, threads_for(stage),
-                [&](int64_t i) { compute(wiring_.groups[stage.first_group + i], values); });
+      for_groups(stage, [&](const Group& group) { compute(group, values); }, /*backwards=*/false);
     }
     give_out(values, first_result_, wiring_.n_units(), results);
   }
@@ -72,8 +57,8 @@ class TileSweep {
       const bool is_inputs = number == 0;
       const Backward state{values, grads, grad_weight, is_inputs ? nullptr : grad_bias,
                            is_inputs ? grad_x != nullptr : flows};
-      share_out(stage.last_group - stage.first_group, threads_for(stage),
-                [&](int64_t i) { differentiate(wiring_.groups[stage.last_group - 1 - i], state); });
+      for_groups(
+          stage, [&](const Group& group) { differentiate(group, state); }, /*backwards=*/true);
     }
     if (grad_x != nullptr) give_out(grads, 0, wiring_.graph.n_inputs, grad_x);
   }
@@ -129,9 +114,17 @@ class TileSweep {
     }
   }
 
-  // A group writes only its own rows, biases and outgoing edges, so threads need no locks.
-  int threads_for(const Stage& stage) const {
-    return stage.is_wide ? kernels::threads_for(work_of(stage.work, tile_.lanes)) : 1;
+  // A group writes only its own rows, biases and outgoing edges, so threads need no locks. Each
+  // takes the same groups in both passes.
+  template <class F>
+  void for_groups(const Stage& stage, const F& body, bool backwards) const {
+    const int threads = stage.is_wide ? kernels::threads_for(work_of(stage.work, tile_.lanes)) : 1;
+    const Group* groups = wiring_.groups.data() + stage.first_group;
+    kernels::parallel_for(stage.last_group - stage.first_group, threads,
+                          [&](int64_t begin, int64_t end) {
+                            for (int64_t i = begin; i < end; ++i)
+                              body(groups[backwards ? begin + end - 1 - i : i]);
+                          });
   }
 
   kernels::Neurons<T> run_of(const Group& group, T* values, const LinkTable& table,

@@ -226,10 +226,15 @@ class Builder {
       }
       sources.first.push_back(static_cast<int32_t>(sources.rows.size()));
     }
+    by_source_ = sort_by(numbers_below(wiring_.n_edges()), n_units_,
+                         [&](int32_t link) { return sources.rows[link]; });
   }
 
+  // The mean of both passes: one follows the edges into these rows, and the other those out of
+  // them.
   int64_t work_between(int32_t row, int32_t end) const {
-    return wiring_.sources.first[end] - wiring_.sources.first[row] + (end - row) * kUnitWork;
+    const auto links = [&](const Numbers& first) { return int64_t{first[end]} - first[row]; };
+    return (links(wiring_.sources.first) + links(by_source_.first)) / 2 + (end - row) * kUnitWork;
   }
 
   int32_t end_of_level(int32_t row) const {
@@ -310,8 +315,7 @@ class Builder {
         }
       }
     }
-    Buckets links = sort_by(numbers_below(wiring_.n_edges()), n_units_,
-                            [&](int32_t link) { return sources.rows[link]; });
+    Buckets& links = by_source_;
     LinkTable& readers = wiring_.readers;
     readers.rows.reserve(wiring_.n_edges());
     readers.edges.reserve(wiring_.n_edges());
@@ -332,6 +336,7 @@ class Builder {
   const Wiring::Namer& namer_;
   Buckets incoming_;   // edges by target
   Numbers source_of_;  // for each of those
+  Buckets by_source_;  // links by the row that they read
   Numbers level_;      // by unit
   Numbers path_;
   int32_t first_spare_level_ = 0;

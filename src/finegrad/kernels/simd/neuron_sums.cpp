@@ -120,18 +120,19 @@ struct Rows {
 template <class T>
 struct Single {
   using One = Pack<T, 1>;
-  using P = Pack<T, kFull<T>>;
+  using P = Pack<T, kShort<T>>;
   // Below this many links, gathering them and summing the lanes costs more than it saves.
-  static constexpr int64_t kFewest = 4 * P::kCount;
+  static constexpr int64_t kFewest = 16;
 
+  // Lane by lane, which is faster than the processor's own gather.
   static HWY_INLINE P gather(const T* from, const int32_t* places) {
-    const typename P::D tag;
-    const auto indices = hn::LoadU(hn::Rebind<int32_t, typename P::D>(), places);
-    if constexpr (sizeof(T) == sizeof(int32_t)) {
-      return hn::GatherIndex(tag, from, indices);
+    if constexpr (P::kCount == 4) {
+      return zip<false>(zip<false, P>(from[places[0]], from[places[2]]),
+                        zip<false, P>(from[places[1]], from[places[3]]));
+    } else if constexpr (P::kCount == 2) {
+      return zip<false, P>(from[places[0]], from[places[1]]);
     } else {
-      return hn::GatherIndex(tag, from,
-                             hn::PromoteTo(hn::RebindToSigned<typename P::D>(), indices));
+      return from[places[0]];
     }
   }
 
@@ -146,6 +147,7 @@ struct Single {
       if constexpr (kWeights) {
         T products[P::kCount];
         (rows * value).store(products);
+#pragma GCC unroll 4
         for (int j = 0; j < P::kCount; ++j) grad_weight[run.links.edges[k + j]] = products[j];
       }
     }
