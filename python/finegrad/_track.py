@@ -8,9 +8,9 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -47,6 +47,9 @@ class Save(NamedTuple):
 class Recording:
     """One native tracker, and what Python tells it of models and optimizers."""
 
+    # Ends the recording of the `finegrad` command, for a script that makes one of its own.
+    give_way: ClassVar[Callable[[], None] | None] = None
+
     def __init__(self, model: nn.Module | None, max_events: int, entry: FrameType | None) -> None:
         self.models: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self.tracker = _native.Tracker(max_events)
@@ -55,6 +58,8 @@ class Recording:
         self._namesakes: collections.Counter[str] = collections.Counter()
 
     def start(self) -> None:
+        if Recording.give_way is not None:
+            Recording.give_way()
         model, self._model = self._model, None
         entry, self._entry = self._entry, None
         self.tracker.start(entry, self.discover if model is None else None, self._clock)
@@ -82,6 +87,11 @@ class Recording:
         self._namesakes[name] += has_state
         count = self._namesakes[name]
         self.add_model(model, f"{name}#{count}" if has_state and count > 1 else name)
+
+    def adopt(self, earlier: Recording) -> None:
+        self._namesakes = earlier._namesakes
+        for model, prefix in earlier.models.items():
+            self.add_model(model, prefix)
 
     def add_model(self, model: nn.Module, prefix: str) -> None:
         self.models[model] = prefix
@@ -126,6 +136,12 @@ class Log:
         self._exit: contextlib.ExitStack | None = None
         self._final: _native.TrackReport | None = None
         self._tensors: list[_native.TensorRecord] | None = None
+
+    @classmethod
+    def _of(cls, ended: Recording) -> Log:
+        log = cls(None, 0)
+        log._recording = ended
+        return log
 
     def __enter__(self) -> Log:
         from finegrad import _track_torch  # private names, which a later PyTorch may lack

@@ -286,10 +286,13 @@ def bystanding(pack: Hook, unpack: Hook) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching(around_step: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+def watching(
+    around_step: Callable[[], contextlib.AbstractContextManager[None]],
+) -> Iterator[Callable[[], bool]]:
     """Leads this thread's ops and saves to whichever tracker is recording.
 
-    `around_step` is entered for each backward that leaves gradients on the leaves.
+    `around_step` is entered for each backward that leaves gradients on the leaves. The block is
+    given a query, which tells whether its saved-tensor hooks are still the innermost.
     """
 
     def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -312,4 +315,5 @@ def watching(around_step: Callable[[], contextlib.AbstractContextManager[None]])
         if _autograd._saved_tensors_hooks_is_enabled():
             _push_watched(*(_top_hooks() or (None, None)))
             stack.callback(_pop_hooks)
-        yield
+        own = _top_hooks()
+        yield lambda: bool(_top_hooks() == own)

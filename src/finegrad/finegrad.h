@@ -24,3 +24,5 @@
 #include "finegrad/ops/write.h"
 #include "finegrad/split/split.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/track/scope.h"
+#include "finegrad/track/show/show.h"

@@ -10,6 +10,7 @@
 #include "finegrad/ops/function.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
+#include "finegrad/tensor/observer.h"
 #include "native/call/encoded.h"
 #include "native/call/host_routine.h"
 #include "native/call/leaks.h"
@@ -118,6 +119,10 @@ bool is_key_comparison(PyObject* function, const Arguments& arguments) {
   if (std::ranges::none_of(active->imports.all(), is_key)) return false;
   const std::vector<bool> values = equal->values<bool>();
   return std::ranges::find(values, false) == values.end();
+}
+
+[[gnu::cold]] std::string name_of_function(nb::handle function) {
+  return nb::str(nb::getattr(function, "__name__", nb::str("an op of PyTorch's"))).c_str();
 }
 
 // One call that finegrad has no op for.
@@ -247,6 +252,9 @@ class Fallback {
 }  // namespace
 
 nb::list export_inputs(std::span<const Tensor> inputs) {
+  if (observer != nullptr) {
+    for (const Tensor& input : inputs) observer->touch(input.view(), Observer::Touch::Read);
+  }
   nb::list tensors;
   for (const Tensor& input : inputs) {
     tally.fallback_elements += input.numel();
@@ -268,6 +276,7 @@ Tensor copy_of(const Memory& memory) {
   Tensor copy(Root::make(Storage::allocate(memory.dtype, layout->numel)), layout);
   const Array values = memory.array();
   kernels::map(Op::Copy, copy.view().array(), {&values, 1});
+  if (const Observed op("copy"); op) op.writes(copy);
   return copy;
 }
 
@@ -337,6 +346,7 @@ nb::object fall_back(PyObject* function, const Arguments& arguments) {
   if (active == nullptr && std::ranges::all_of(all_of(arguments), is_plain))
     return call_unwrapped(function, arguments);
   if (is_key_comparison(function, arguments)) return nb::bool_(true);
+  const Observed op(observer != nullptr ? name_of_function(function) : "");
   std::optional<PlainCall> plain =
       active != nullptr ? PlainCall::of(function, arguments) : std::nullopt;
   if (nb::object result = plain ? plain->run() : nb::object()) return result;

@@ -6,9 +6,12 @@
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad::python {
 namespace {
+
+struct MirroredLeaf final : Mirrored, Successor {};
 
 std::vector<Mirror*>& mirrors_of(Storage& storage) {
   return dynamic_cast<Mirrored&>(*storage.lender).mirrors;
@@ -18,7 +21,12 @@ std::vector<Mirror*>& mirrors_of(Storage& storage) {
 
 Tensor make_mirrored_leaf(const Tensor& x, std::shared_ptr<Leaf> leaf) {
   Tensor made = make_leaf(x, std::move(leaf));
-  if (!x.storage().lender) x.storage().lender = std::make_unique<Mirrored>();
+  if (std::unique_ptr<Lender>& lender = x.storage().lender;
+      dynamic_cast<Mirrored*>(lender.get()) == nullptr) {
+    auto mirrored = std::make_unique<MirroredLeaf>();
+    mirrored->earlier = std::move(lender);
+    lender = std::move(mirrored);
+  }
   if (&made.storage() != &x.storage())
     made.storage().lender = std::make_unique<Mirror>(detach(x), made);
   return made;

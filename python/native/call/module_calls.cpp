@@ -4,7 +4,18 @@
 #include "native/call/state.h"
 
 namespace finegrad::python {
+
+constinit thread_local const RunningModule* running_modules = nullptr;
+
 namespace {
+
+struct InModule : RunningModule {
+  explicit InModule(PyObject* called)
+      : RunningModule{called, std::exchange(running_modules, this)} {}
+  InModule(const InModule&) = delete;
+  InModule& operator=(const InModule&) = delete;
+  ~InModule() { running_modules = outer; }
+};
 
 // These last as long as the process.
 struct Known {
@@ -125,6 +136,7 @@ void load_module_calls() {
 nb::object call_module(nb::handle original, const Arguments& arguments) {
   if (active == nullptr || arguments.count == 0) return call_with(original, arguments);
   PyObject* module = arguments.values[0];
+  const InModule running(module);
   if (PyObject* forward = plain_forward(module)) return call_with(nb::borrow(forward), arguments);
   swap_module_lookup(Py_TYPE(module));
   if (has_hooks(module, 0, 2)) {

@@ -1,6 +1,9 @@
 // Tensors cross by DLPack's C exchange interface, so nothing links to libtorch.
 #include "native/call/pytorch.h"
 
+#include "finegrad/tensor/observer.h"
+#include "native/track/track.h"
+
 namespace finegrad::python {
 
 PyTorch pytorch;
@@ -134,7 +137,11 @@ std::optional<Memory> memory_of(PyObject* real) {
 }
 
 nb::object export_tensor(const Tensor& x) {
-  if (x.numel() > 0) return export_memory(x.view().array(), &x.storage());
+  if (x.numel() > 0) {
+    nb::object exported = export_memory(x.view().array(), &x.storage());
+    if (observer != nullptr) note_export(exported, x.view());
+    return exported;
+  }
   // Memory of PyTorch's own can grow, which an empty tensor given as `out` must.
   return pytorch.module.attr("empty")(tuple_of(x.shape()), tuple_of(x.strides()),
                                       nb::steal(to_python(x.dtype())));

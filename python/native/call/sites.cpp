@@ -7,6 +7,7 @@
 #include "native/call/state.h"
 
 #include "finegrad/trace/portable.h"
+#include "native/call/module_calls.h"
 
 namespace finegrad::python {
 namespace {
@@ -15,7 +16,13 @@ namespace {
 constexpr int kDepth = 12;
 constexpr size_t kMostPlaces = size_t{1} << 16;
 
-std::unordered_map<uint32_t, std::string> places;
+constexpr size_t kMostModules = 8;
+
+struct Place {
+  std::string line;
+  std::vector<const void*> modules = {};
+};
+std::unordered_map<uint32_t, Place> places;
 
 // The frames of the running body.
 template <class F>
@@ -50,14 +57,27 @@ void mark_site() {
     return true;
   });
   set_site(site);
-  if (places.contains(static_cast<uint32_t>(site))) return;
-  if (places.size() == kMostPlaces) places.clear();
-  places.emplace(static_cast<uint32_t>(site), current_place());
+  auto place = places.find(static_cast<uint32_t>(site));
+  if (place == places.end()) {
+    if (places.size() == kMostPlaces) places.clear();
+    place = places.emplace(static_cast<uint32_t>(site), Place{current_place()}).first;
+  }
+  if (running_modules == nullptr) return;
+  std::vector<const void*>& modules = place->second.modules;
+  const void* module = attributes_of(running_modules->module);
+  if (std::ranges::find(modules, module) != modules.end()) return;
+  if (modules.size() == kMostModules) modules.erase(modules.begin());
+  modules.push_back(module);
+}
+
+std::span<const void* const> modules_at_site(uint32_t site) {
+  const auto found = places.find(site);
+  return found == places.end() ? std::span<const void* const>() : found->second.modules;
 }
 
 std::string describe_site(uint64_t site) {
   const auto found = places.find(static_cast<uint32_t>(site));
-  return found == places.end() ? "" : found->second;
+  return found == places.end() ? "" : found->second.line;
 }
 
 }  // namespace finegrad::python

@@ -2,10 +2,12 @@
 // torch tensors, under a node of PyTorch's own.
 #include "finegrad/dag/evaluate.h"
 #include "finegrad/ops/create.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/tensor/pool_vector.h"
 #include "native/call/pytorch.h"
 #include "native/call/state.h"
 #include "native/dag/dag.h"
+#include "native/track/track.h"
 
 namespace finegrad::python {
 namespace {
@@ -42,6 +44,19 @@ bool needs_ops() {
          PyLong_AsLong(nb::getattr(node.forward_ad, node.forward_level).ptr()) >= 0;
 }
 
+// Shows a pass outside any call to a tracker, as a call would.
+class Shown {
+ public:
+  Shown() {
+    if (bystanders != 0) dismiss_bystanders(this);
+  }
+  Shown(const Shown&) = delete;
+  Shown& operator=(const Shown&) = delete;
+  ~Shown() {
+    if (bystanders != 0) recall_bystanders(this);
+  }
+};
+
 // The tensors of one pass, on memory that their objects own.
 class Borrowed {
  public:
@@ -51,7 +66,8 @@ class Borrowed {
   bool add(PyObject* object) {
     const std::optional<Memory> memory = memory_of(object);
     if (!memory || !is_floating(memory->dtype) || memory->layout->rank() == kMaxRank) return false;
-    tensors_.push_back(borrow(memory->data, memory->layout, memory->dtype, nullptr));
+    auto loan = bystanders != 0 ? std::make_unique<Loan>(nb::borrow(object)) : nullptr;
+    tensors_.push_back(borrow(memory->data, memory->layout, memory->dtype, std::move(loan)));
     return true;
   }
   bool add(Objects objects) {
@@ -91,12 +107,18 @@ nb::object run_for_pytorch(const dag::SharedEvaluation& evaluation, Objects netw
   const bool records =
       pytorch.is_grad_enabled().is(Py_True) && std::ranges::any_of(objects, needs_grad);
   const Untraced untraced;
-  const dag::Problem::Forward done =
-      dag::Problem(evaluation, operands.all()).forward(operands.all(), records);
+  std::optional<Shown> shown(std::in_place);
+  const dag::Problem::Forward done = [&] {
+    const Observed op("dag_net");
+    auto made = dag::Problem(evaluation, operands.all()).forward(operands.all(), records);
+    if (op) op.notes(std::array{made.result, made.values}, operands.all());
+    return made;
+  }();
   if (!records) return export_tensor(done.result);
   const nb::tuple kept = nb::make_tuple(positional_of({networks.data(), networks.size(), nullptr}),
                                         EvaluationObject{evaluation}, export_tensor(done.values),
                                         export_tensor(done.result));
+  shown.reset();
   arguments[0] = kept.ptr();
   return call_with(node.record, {arguments.data(), arguments.size(), nullptr});
 }
@@ -127,8 +149,12 @@ nb::object dag_backward(const EvaluationObject& self, const nb::tuple& saved, nb
   for (PyObject* flag : items_of(needs.ptr()).subspan(1)) needs_grad.push_back(flag == Py_True);
   const std::span<const Tensor> all = tensors.all();
   const Untraced untraced;
+  const Shown shown;
+  const Observed pass(Observer::Pass::Backward);
+  const Observed op("dag_net_backward");
   const Tensors found = dag::Problem(self.evaluation, all.subspan(2))
                             .backward(all.subspan(2), all[1], all[0], needs_grad);
+  if (op) op.notes(found, all);
   nb::list gradients;
   gradients.append(nb::none());
   for (const Tensor& x : found) gradients.append(x.defined() ? export_tensor(x) : nb::none());

@@ -5,6 +5,7 @@
 
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/trace/tracing.h"
 #include "native/call/python_api.h"
 #include "native/ops/lazy_operands.h"
@@ -54,6 +55,7 @@ nb::object complete(const Row& row, PyObject* const* values, nb::object result) 
 PyObject* run_natively(const NativeOp& op, const Arguments& arguments) {
   if (is_tracing()) [[unlikely]]
     mark_site();
+  const Observed observed(op.name);
   Bound bound;
   for (const Row& row : op.rows) {
     PyObject* const* values = arguments.values;

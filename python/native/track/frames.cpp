@@ -1,6 +1,7 @@
 #include "native/track/frames.h"
 
 #include "native/call/frames.h"
+#include "native/call/module_calls.h"
 
 namespace finegrad::python {
 namespace {
@@ -11,18 +12,18 @@ nb::object local_of(PyFrameObject* frame, nb::handle name) {
   return nb::getattr(reinterpret_cast<PyObject*>(frame), FINEGRAD_NAME("f_locals"))[name];
 }
 
-const PyObject* key_of(nb::handle module) {
-  return own(PyObject_GenericGetDict(module.ptr(), nullptr)).ptr();
-}
-
 }  // namespace
 
 void ModulePaths::add(nb::handle module, track::Text path) {
-  if (find(module) == kNone) entries_[key_of(module)] = {nb::weakref(module), path};
+  if (find(module) == kNone) entries_[attributes_of(module)] = {nb::weakref(module), path};
 }
 
 track::Text ModulePaths::find(nb::handle module) const {
-  const auto known = entries_.find(key_of(module));
+  return find_by_attributes(attributes_of(module));
+}
+
+track::Text ModulePaths::find_by_attributes(const void* attributes) const {
+  const auto known = entries_.find(attributes);
   return known == entries_.end() || known->second.module().is_none() ? kNone : known->second.path;
 }
 

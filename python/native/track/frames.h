@@ -14,6 +14,7 @@ class ModulePaths {
   void add(nb::handle module, track::Text path);
   // kNone if it is not known.
   track::Text find(nb::handle module) const;
+  track::Text find_by_attributes(const void* attributes) const;
 
  private:
   struct Entry {
@@ -21,7 +22,7 @@ class ModulePaths {
     track::Text path;
   };
   // By the module's `__dict__`, which `jit(module)` shares with it.
-  std::unordered_map<const PyObject*, Entry> entries_;
+  std::unordered_map<const void*, Entry> entries_;
 };
 
 class Frames {

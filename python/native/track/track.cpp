@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "finegrad/track/report.h"
+#include "native/call/state.h"
 #include "native/track/tracker.h"
 
 namespace finegrad::python {
@@ -13,8 +14,14 @@ constinit int bystanders = 0;
 
 namespace {
 
+struct Dismissal {
+  nb::object state;
+  nb::object tracker = {};  // if it observes the call
+  Observer* outer = nullptr;
+};
+
 // By call. Never destroyed, since a daemon thread may be in one.
-auto& dismissed = *new std::unordered_map<const void*, nb::object>;
+auto& dismissed = *new std::unordered_map<const void*, Dismissal>;
 
 // Takes an op of PyTorch's or its name, and then its arguments.
 PyObject* watch_op(PyObject* /*module*/, PyObject* const* values, Py_ssize_t count,
@@ -36,8 +43,10 @@ PyObject* watch_op(PyObject* /*module*/, PyObject* const* values, Py_ssize_t cou
 
 template <class F>
 void for_each_storage(Tracker& tracker, nb::handle tensor, const F& f) {
+  const Shut shut;
   const Unwatched unwatched;
-  tracker.storages.for_each(tensor, {}, [&](Storages::Entry& entry, nb::handle) { f(entry); });
+  tracker.storages.for_each(unwrapped(tensor.ptr()), {},
+                            [&](Storages::Entry& entry, nb::handle) { f(entry); });
 }
 
 void add_parameter(Tracker& tracker, nb::handle tensor, std::string_view path,
@@ -49,6 +58,10 @@ void add_parameter(Tracker& tracker, nb::handle tensor, std::string_view path,
 }
 
 bool set_name(Tracker& tracker, nb::handle tensor, std::string_view name) {
+  if (const Tensor* native = is_native(tensor.ptr()) ? tensor_of(tensor.ptr()) : nullptr) {
+    tracker.log.set_name(tracker.calls.id_of(native->view()), name);
+    return true;
+  }
   bool is_named = false;
   for_each_storage(tracker, tensor, [&](const Storages::Entry& entry) {
     tracker.log.set_name(entry.id, name);
@@ -64,7 +77,15 @@ bool is_bystander(nb::handle hooks) {
 }
 
 void dismiss_bystanders(const void* call) {
-  dismissed[call] = FINEGRAD_TRACK_HELPER("step_aside")();
+  Tracker* tracker = Tracker::current();
+  const bool observes = tracker != nullptr && FINEGRAD_TRACK_HELPER("is_watching")().is(Py_True);
+  if (observes) tracker->calls.enter();
+  Dismissal dismissal{FINEGRAD_TRACK_HELPER("step_aside")()};
+  if (observes) {
+    dismissal.tracker = nb::find(*tracker);
+    dismissal.outer = std::exchange(observer, &tracker->calls);
+  }
+  dismissed[call] = std::move(dismissal);
   ++bystanders;
 }
 
@@ -73,9 +94,22 @@ void recall_bystanders(const void* call) noexcept {
   if (state.empty()) return;
   --bystanders;
   const nb::error_scope pending;
-  if (!nb::steal(guarded([&] { return FINEGRAD_TRACK_HELPER("come_back")(state.mapped()); }))) {
+  const Dismissal& dismissal = state.mapped();
+  if (dismissal.tracker) {
+    nb::inst_ptr<Tracker>(dismissal.tracker)->calls.settle();
+    observer = dismissal.outer;
+  }
+  if (!nb::steal(guarded([&] { return FINEGRAD_TRACK_HELPER("come_back")(dismissal.state); }))) {
     PyErr_WriteUnraisable(nullptr);
   }
+}
+
+void note_export(nb::handle tensor, const View& view) {
+  Tracker* tracker = Tracker::current();
+  if (tracker == nullptr || observer != &tracker->calls) return;
+  const track::Id id = tracker->calls.id_of(view);
+  const Quiet quiet;
+  tracker->storages.alias(tensor, id);
 }
 
 void bind_track(nb::module_& module) {

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include "finegrad/tensor/view.h"
+
 namespace finegrad::python {
 
 namespace nb = nanobind;
@@ -15,9 +17,13 @@ extern constinit int bystanders;
 bool is_bystander(nb::handle hooks);
 
 // These take the bystanders out of PyTorch for the length of a call, whose own use of PyTorch is no
-// part of the user's program. They are needed only if there are any.
+// part of the user's program, and let a tracker observe the engine instead. They are needed only if
+// there are any.
 void dismiss_bystanders(const void* call);
 void recall_bystanders(const void* call) noexcept;
+
+// Under an observer, a torch tensor has been made on the memory of `view`.
+void note_export(nb::handle tensor, const View& view);
 
 void bind_track(nb::module_& module);
 

@@ -46,7 +46,10 @@ struct Tracker::Operands {
 };
 
 Tracker::Tracker(int64_t max_events)
-    : log(max_events), storages(log), frames(log), number(++trackers_made) {}
+    : shared_log(std::make_shared<track::Log>(max_events)),
+      storages(log),
+      frames(log),
+      number(++trackers_made) {}
 
 Tracker* Tracker::current() { return recording; }
 

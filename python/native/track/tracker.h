@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "native/track/call_source.h"
 #include "native/track/frames.h"
 #include "native/track/holders.h"
 #include "native/track/nodes.h"
@@ -44,7 +45,9 @@ class Tracker {
   // While this is set, ops on this thread are a hook's, which make no node of the program's.
   bool& in_hook() { return thread().in_hook; }
 
-  track::Log log;
+  const std::shared_ptr<track::Log> shared_log;
+  track::Log& log = *shared_log;
+  CallSource calls{shared_log, *this};
   Storages storages;
   Frames frames;
   Holders holders{log};

@@ -5,6 +5,7 @@
 // early edges cut, along with all late nodes. So each edge is followed once.
 #include "finegrad/autograd/sweep.h"
 #include "finegrad/ops/postponing.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 
@@ -37,6 +38,8 @@ bool Sweep::postpones(int32_t position, const std::vector<bool>& later) {
 
   const std::span<int32_t> targets = history_.operands(entry);
   Backward backward(gradients_, node, position, targets.data());
+  const Ref<Root>& incoming = gradients_.buffers[position];
+  const Observed op(node, incoming ? incoming->storage.get() : nullptr);
   std::optional<Recorder::Within> sites;
   if (recorder != nullptr) sites.emplace(node.site);
   if (!finegrad::run_first_half(backward, later)) {
@@ -52,6 +55,7 @@ bool Sweep::postpones(int32_t position, const std::vector<bool>& later) {
 std::vector<Tensor> Sweep::run_first_half(std::span<const Tensor> seeds, size_t first_late) {
   const std::vector<bool> early = find_early(first_late);
   seed_all(seeds);
+  const Observed pass(Observer::Pass::Backward);
   std::vector<bool> later;
   const PoolVector<int32_t>& sequence = history_.sequence();
   for (auto next = sequence.rbegin(); next != sequence.rend(); ++next) {

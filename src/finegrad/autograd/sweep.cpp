@@ -2,9 +2,11 @@
 
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
+#include "finegrad/ops/elementwise_backward.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
 #include "finegrad/tensor/interrupts.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -36,6 +38,19 @@ void prefetch(const Node& far, Node& near) {
   const bool exclusive = is_exclusive(*buffer);
   const Tensor gradient(std::move(buffer), leaf.layout);
   kept = kept.defined() ? kept + gradient : exclusive ? gradient : clone(gradient);
+}
+
+// The kernels of elementwise derivatives go round the instructions, which would report them. A sum
+// may hand its own gradient on, and writes nothing then.
+void note_gradients(const Observed& op, const Backward& b, const Storage* incoming) {
+  const bool passes =
+      b.node.code == static_cast<uint8_t>(Op::Add) || b.node.code == static_cast<uint8_t>(Op::Sub);
+  for (size_t operand = 0; operand < b.node.edge_count; ++operand) {
+    if (!b.wants(operand)) continue;
+    const Ref<Root>& buffer = b.sweep.buffers[b.target_slot(operand)];
+    if (!buffer || (passes && buffer->storage.get() == incoming)) continue;
+    op.writes(View{buffer->storage.get(), b.edge(operand).node->layout.get(), 0});
+  }
 }
 
 }  // namespace
@@ -111,6 +126,7 @@ void Sweep::seed(size_t output, const Tensor& gradient) {
   const int32_t position = output_positions_[output];
   if (position < 0 || (flags_[position] & kNeeded) == 0) return;
   const GradMode mode(gradients_.create_graph);
+  const Observed pass(Observer::Pass::Backward);
   const Edge& edge = output_edges_[output];
   add(position, tap_for(position, edge.lineage), edge, gradient);
 }
@@ -133,8 +149,15 @@ void Sweep::seed(size_t output, const Tensor& gradient) {
   node.released = true;
 }
 
-void Sweep::run_plain_rule(int32_t position, Node& node) {
-  run_rule(position, node, history_.operands(history_.entries()[position]).data());
+[[gnu::noinline]] void Sweep::run_plain_rule(int32_t position, Node& node) {
+  const int32_t* targets = history_.operands(history_.entries()[position]).data();
+  const Ref<Root>& buffer = gradients_.buffers[position];
+  Storage* incoming = buffer ? buffer->storage.get() : nullptr;
+  const Observed op(node, incoming);
+  run_rule(position, node, targets);
+  if (op && node.rule == &kElementwise) {
+    note_gradients(op, Backward(gradients_, node, position, targets), incoming);
+  }
 }
 
 void Sweep::seed_all(std::span<const Tensor> seeds) {
@@ -162,6 +185,9 @@ std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
 // From the last of `sequence` to the first.
 [[gnu::flatten]] void Sweep::visit(std::span<const int32_t> sequence) {
   const GradMode mode(gradients_.create_graph);
+  const Observed pass(Observer::Pass::Backward);
+  // Under an observer no node has these flags, so all take the longer way at no cost to the loop.
+  const Flags shortest_way = pass ? kWatched : kRuns;
   for (auto next = sequence.rbegin(); next != sequence.rend(); ++next) {
     allow_interrupt();
     const int32_t position = *next;
@@ -174,10 +200,10 @@ std::vector<Tensor> Sweep::run(std::span<const Tensor> seeds) {
     gradients_.products.flush(gradients_, position);
     Ref<Root>& buffer = gradients_.buffers[position];
     if (!buffer && (node.size != 0 || !gradients_.parcels.contains(position))) continue;
-    if ((flags & (kRuns | kDetours)) == kRuns) {
+    if ((flags & (kRuns | kDetours)) == shortest_way) {
       run_rule(position, node, history_.operands(entry).data());
     } else if ((flags & kRuns) != 0) {
-      run_with_detours(position, node);
+      (flags & kDetours) != 0 ? run_with_detours(position, node) : run_plain_rule(position, node);
     } else if (!asked_ && node.is_leaf()) {
       keep_gradient(node, std::move(buffer));
     }

@@ -1,5 +1,6 @@
 #include "finegrad/exec/run.h"
 
+#include <chrono>
 #include <stdexcept>
 
 #include "finegrad/exec/steps.h"
@@ -27,7 +28,11 @@ void copy_from(const plan::Location& location, const std::byte* base, DType dtyp
                                                 {1, 0, nullptr}, {size, location.pitch, nullptr});
 }
 
-std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> bases) {
+namespace {
+
+template <class Tick>
+std::optional<Miss> run_steps(const plan::Program& program, std::span<std::byte*> bases,
+                              const Tick& tick) {
   std::byte* arena = bases[plan::kArena];
   bases[plan::kConstants] = const_cast<std::byte*>(program.constants.data());
   std::ranges::copy(program.arena_constants, arena);
@@ -39,6 +44,7 @@ std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> base
   const pool::Buffer scratch(program.scratch_bytes);
   const Memory memory{program, bases.data(), scratch.data()};
   for (const plan::Step& step : program.steps) {
+    tick();
     allow_interrupt();
     Outcome outcome = Outcome::Done;
     try {
@@ -54,7 +60,21 @@ std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> base
   for (const plan::Transfer& output : program.copies_out) {
     copy_from(output.location, arena, output.dtype, output.size, bases[output.base]);
   }
+  tick();
   return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> bases) {
+  return run_steps(program, bases, [] {});
+}
+
+std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> bases,
+                        std::vector<int64_t>& times) {
+  return run_steps(program, bases, [&] {
+    times.push_back(std::chrono::steady_clock::now().time_since_epoch().count());
+  });
 }
 
 }  // namespace finegrad::exec

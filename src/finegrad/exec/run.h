@@ -18,6 +18,9 @@ struct Miss {
 // `bases` has the arena, a spare entry for the constants, the inputs and the outputs. Inputs are
 // only read. It touches no tensor, so it needs no lock of the host's.
 std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> bases);
+// The same, appending the steady clock's count before the first step and after each.
+std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> bases,
+                        std::vector<int64_t>& times);
 
 // Copies a value from its location to contiguous memory.
 void copy_from(const plan::Location& location, const std::byte* base, DType dtype, int64_t size,

@@ -2,6 +2,7 @@
 
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -50,6 +51,8 @@ std::optional<std::vector<Tensor>> CallPlan::run(std::span<const Tensor> argumen
     bases.push_back(argument.view().data());
     windows.push_back({Ref(&argument.storage()), argument.offset(), argument.layout()->extent});
   }
+  const Observed op("replay");
+  if (op) op.touch(arguments, Observer::Touch::Offer);
   const ProgramRun result(*program, bases, options);
   if (result.miss) {
     last_miss = *result.miss;

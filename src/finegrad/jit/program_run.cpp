@@ -1,5 +1,7 @@
 #include "finegrad/jit/program_run.h"
 
+#include "finegrad/tensor/observer.h"
+
 namespace finegrad {
 namespace {
 
@@ -17,8 +19,11 @@ ProgramRun::ProgramRun(const plan::Program& program, std::span<std::byte* const>
   for (const plan::Program::Output& output : program.outputs) {
     bases.push_back(outputs.emplace_back(Storage::allocate(output.dtype, output.size))->data);
   }
+  std::vector<int64_t> times;
   const auto run = [&] {
-    miss = exec::run(program, bases);
+    const bool is_timed = observer != nullptr;
+    const Unobserved routines;
+    miss = is_timed ? exec::run(program, bases, times) : exec::run(program, bases);
     return !miss;
   };
   if (options.around_run) {
@@ -26,6 +31,7 @@ ProgramRun::ProgramRun(const plan::Program& program, std::span<std::byte* const>
   } else {
     run();
   }
+  if (!miss && !times.empty()) observer->ran({program, inputs, *arena, outputs, times});
 }
 
 PlanSummary summarise(const plan::Program& program) {

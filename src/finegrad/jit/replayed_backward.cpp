@@ -5,6 +5,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/trace/portable.h"
 
 namespace finegrad {
@@ -26,12 +27,15 @@ ReplayedBackward::ReplayedBackward(TapeImage image, std::vector<SavedBuffer> buf
 std::vector<Ref<Storage>> ReplayedBackward::restore(std::span<const Tensor> saved) const {
   std::vector<Ref<Storage>> values;
   values.reserve(buffers_.size());
+  const Observed op("restore");
   for (const SavedBuffer& buffer : buffers_) {
     const std::byte* base =
         buffer.constant ? buffer.constant->data() : saved[buffer.location.base].view().data();
     exec::copy_from(buffer.location, base, buffer.dtype, buffer.size,
                     values.emplace_back(Storage::allocate(buffer.dtype, buffer.size))->data);
+    if (op && buffer.size > 1) op.writes(View{values.back().get()});
   }
+  if (op) op.reads(saved);
   return values;
 }
 
@@ -152,6 +156,9 @@ std::vector<std::byte*> ReplayedBackward::bases_of(const FunctionContext& contex
     bases.push_back(saved.defined() ? saved.view().data() : nullptr);
   for (const Tensor& seed : context.grads) {
     if (seed.defined()) bases.push_back(seed.view().data());
+  }
+  if (const Observed op("replay"); op) {
+    op.touch(std::array{context.saved, context.grads}, Observer::Touch::Offer);
   }
   return bases;
 }

@@ -4,6 +4,7 @@
 #include "finegrad/nn/packed_routine.h"
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/function.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -86,6 +87,7 @@ Tensor bin_means(const Tensor& x, int64_t dim, int64_t count) {
 
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
               const ConvOptions& options) {
+  const Observed observed("conv2d");
   constexpr std::string_view kOp = "conv2d";
   expect_images(kOp, x);
   if (x.rank() == 3) return conv2d(unsqueeze(x, 0), weight, bias, options)[0];

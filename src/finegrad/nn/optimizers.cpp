@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/trace/tracing.h"
 
 namespace finegrad::nn {
@@ -49,6 +50,7 @@ void Optimizer::step() {
   check_options();
   refuse_replay("it steps an optimizer");
   const NoGrad no_grad;
+  const Observed pass(Observer::Pass::Optimizer);
   for (State& state : states_) {
     if (!state.parameter.grad().defined()) continue;
     ++state.steps;

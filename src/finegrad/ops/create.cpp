@@ -6,6 +6,7 @@
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/tensor/pool_vector.h"
 
 namespace finegrad {
@@ -102,13 +103,16 @@ std::vector<Tensor> run_routine(const std::shared_ptr<const Routine>& routine,
   }
   for (const Tensor& x : inputs) arrays.push_back(x.view().array());
   const std::span<const Array> all = arrays;
+  const Observed op(observer != nullptr ? routine->name() : "");
   try {
+    const Unobserved inside;
     routine->run(all.first(outputs.size()), all.last(inputs.size()));
   } catch (...) {
     // Code that catches this has branched on values that no check would cover.
     refuse_replay(std::string(routine->name()) + " failed on the values that it was given");
     throw;
   }
+  if (op) op.notes(results, inputs);
   if (recorder != nullptr) trace_call(routine, views_of(results), views_of(inputs));
   return results;
 }

@@ -5,6 +5,7 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise_backward.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/tensor/storage_block.h"
 
 namespace finegrad {
@@ -99,9 +100,23 @@ template <int kArity>
   return compute_as<kArity>(x.dtype(), op, x, y);
 }
 
+template <int kArity>
+[[gnu::cold, gnu::noinline]] Tensor compute_observed(Op op, const Tensor& x, const Tensor& y) {
+  const Observed observed(info(op).name);
+  Tensor result;
+  {
+    const Unobserved kernel;
+    result = compute_any<kArity>(op, x, y);
+  }
+  observed.notes(result, x, y);
+  if (result.requires_grad()) observer->made(*result.root().node);
+  return result;
+}
+
 // With the usual dtype as a constant, allocating the result need not wait for the operand's.
 template <int kArity>
 [[gnu::always_inline]] inline Tensor compute(Op op, const Tensor& x, const Tensor& y) {
+  if (observer != nullptr) return compute_observed<kArity>(op, x, y);
   if (x.dtype() != DType::Float32) return compute_any<kArity>(op, x, y);
   return compute_as<kArity>(DType::Float32, op, x, y);
 }

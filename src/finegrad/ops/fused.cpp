@@ -7,6 +7,7 @@
 #include "finegrad/kernels/arrays.h"
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/compose.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/trace/portable.h"
 
 namespace finegrad {
@@ -62,7 +63,9 @@ void run_kernel(size_t outputs, const Views& views, const Kernel& kernel) {
   for (size_t i = 0; i < views.size(); ++i) {
     if (views[i].storage != nullptr) data[i] = views[i].data();
   }
+  const Observed op("reduce");
   kernel(data);
+  if (op) op.notes(std::span(views).first(outputs), std::span(views).subspan(outputs));
   if (!is_tracing()) return;
   std::vector<size_t> places;
   std::vector<View> sides[2];

@@ -4,6 +4,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -58,6 +59,8 @@ void join_backward(Backward& b) {
     if (!b.wants(i)) continue;
     if (!b.sweep.recorded && piece.is_tile(*edge.layout) && edge.node->dtype == b.node.dtype) {
       add_tile(b, i, piece);
+      if (const Observed op("cat"); op)
+        op.writes(View{b.sweep.buffers[b.target_slot(i)]->storage.get()});
       continue;
     }
     std::optional<Recorder::Within> one_site_for_all;
@@ -69,6 +72,8 @@ constexpr Rule kJoin{"cat", join_backward};
 
 Tensor join(std::span<const Tensor> parts, int dim, const Dims& shape, DType dtype) {
   Tensor result = allocate(Layout::contiguous(shape), dtype);
+  const Observed op("cat");
+  if (op) op.notes(result, parts);
   const kernels::StoreKernel store =
       kernels::active.store[static_cast<int>(Write::Store)][static_cast<int>(dtype)];
   bool recorded = false;

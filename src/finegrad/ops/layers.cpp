@@ -9,6 +9,7 @@
 #include "finegrad/ops/rearrange.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/statistics.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -81,6 +82,7 @@ std::pair<Tensor, Tensor> gate_terms(std::string_view op, const Tensor& x, const
 }  // namespace
 
 Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<int64_t> padding) {
+  const Observed observed("embedding");
   expect_rank("embedding", weight, 2);
   Tensor rows = index_select(weight, 0, flatten(indices));
   if (indices.rank() != 1) {
@@ -108,6 +110,7 @@ Tensor one_hot(const Tensor& indices, int64_t classes) {
 
 Tensor layer_norm(const Tensor& x, const Dims& shape, const Tensor& scale, const Tensor& bias,
                   double eps) {
+  const Observed observed("layer_norm");
   return normalized("layer_norm", x, shape, true, scale, bias, eps);
 }
 
@@ -132,6 +135,7 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& scale, const Te
 
 Tensor batch_norm(const Tensor& x, const Tensor& means, const Tensor& variances,
                   const Tensor& scale, const Tensor& bias, double eps) {
+  const Observed observed("batch_norm");
   constexpr std::string_view kOp = "batch_norm";
   expect_channels(kOp, x);
   expect(eps > 0 && !means.requires_grad() && !variances.requires_grad(), kOp,
@@ -144,6 +148,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& means, const Tensor& variances,
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
                  std::optional<double> scale) {
+  const Observed observed("attention");
   constexpr std::string_view kOp = "attention";
   for (const Tensor* x : {&query, &key, &value}) {
     expect(x->rank() >= 2 && x->numel() > 0, kOp, "rows with elements", "shape ", x->shape());

@@ -1,10 +1,12 @@
 #include "finegrad/ops/losses.h"
 
+#include "finegrad/ops/backward.h"
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/decisions.h"
 #include "finegrad/ops/function.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/statistics.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -109,13 +111,39 @@ Tensors bernoulli_gradients(const FunctionContext& context) {
           context.needs_grad[1] ? grad * (log1p(-p) - log(p)) : Tensor()};
 }
 
+// The gradient is that of each square, or of their sum.
+void squared_error_backward(Backward& b) {
+  const Tensor slope = 2 * b.grad() * (b.saved_operand(0, 0) - b.saved_operand(1, 1));
+  if (b.wants(0)) b.add(0, slope);
+  if (b.wants(1)) b.add(1, -slope);
+}
+constexpr Rule kSquaredError{"mse_loss", squared_error_backward};
+
+// As in PyTorch, it saves its operands, which are often alive anyway, and not their difference.
+Tensor squared_error(const Tensor& x, const Tensor& target, bool summed) {
+  Tensor result;
+  {
+    const NoGrad has_own_rule;
+    const Tensor error = difference("mse_loss", x, target);
+    result = summed ? sum_of_squares(error) : square(error);
+  }
+  if (!records(x, target)) return result;
+  Node& node = attach(result, kSquaredError, 2, 2);
+  node.edges()[0] = x.edge();
+  node.edges()[1] = target.edge();
+  save(node.saved()[0], x);
+  save(node.saved()[1], target);
+  return result;
+}
+
 }  // namespace
 
 Tensor mse_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
-  const Tensor error = difference("mse_loss", x, target);
-  if (reduction == Reduction::None || error.numel() <= 1) return reduced(square(error), reduction);
-  const Tensor total = sum_of_squares(error);
-  return reduction == Reduction::Sum ? total : total / error.numel();
+  const Observed op("mse_loss");
+  const bool summed = reduction != Reduction::None && x.numel() > 1;
+  const Tensor squares = squared_error(x, target, summed);
+  if (!summed) return reduced(squares, reduction);
+  return reduction == Reduction::Sum ? squares : squares / x.numel();
 }
 
 Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
@@ -136,11 +164,13 @@ Tensor huber_loss(const Tensor& x, const Tensor& target, Reduction reduction, do
 
 Tensor nll_loss(const Tensor& log_probabilities, const Tensor& target,
                 const ClassOptions& options) {
+  const Observed observed("nll_loss");
   return class_loss("nll_loss", log_probabilities, target, options, 0);
 }
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const ClassOptions& options,
                      double label_smoothing) {
+  const Observed observed("cross_entropy");
   constexpr std::string_view kOp = "cross_entropy";
   expect(label_smoothing >= 0 && label_smoothing <= 1, kOp, "smoothing from 0 to 1",
          label_smoothing);

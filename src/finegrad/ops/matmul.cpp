@@ -4,6 +4,7 @@
 #include "finegrad/ops/postponing.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -134,6 +135,8 @@ Tensor product(const Tensor& a, const Tensor& b, bool turned = false, const Tens
   shape.erase(a.rank() - 1);
   if (form.b.columns) shape.push_back(turned ? b.shape()[0] : b.shape().back());
   Tensor result = allocate(Layout::contiguous(shape), a.dtype());
+  const Observed op(turned ? "linear" : "matmul");
+  if (op) op.notes(result, a, b);
   multiply(Write::Store, {result.view(), form.result()}, {a.view(), form.a},
            factor(b.view(), form, 1));
   if (bias.defined()) run_combine(Write::Add, result.view(), bias.view());

@@ -5,6 +5,7 @@
 
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/fused.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/trace/tracing.h"
 
 namespace finegrad {
@@ -85,12 +86,14 @@ Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
 }
 
 Tensor softmax(const Tensor& x, int64_t dim) {
+  const Observed observed("softmax");
   if (Tensor fused = fused_lines(LineOp::Softmax, x, {dim}); fused.defined()) return fused;
   const Tensor weights = exp(centred("softmax", x, dim));
   return weights / sum(weights, {dim}, true);
 }
 
 Tensor log_softmax(const Tensor& x, int64_t dim) {
+  const Observed observed("log_softmax");
   if (Tensor fused = fused_lines(LineOp::LogSoftmax, x, {dim}); fused.defined()) return fused;
   const Tensor scores = centred("log_softmax", x, dim);
   return scores - log(sum(exp(scores), {dim}, true));

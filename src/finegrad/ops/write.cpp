@@ -7,6 +7,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -151,6 +152,8 @@ void write(Write mode, const Tensor& target, const Tensor& values, const Tensor&
   if (root.kind == Root::Kind::Unversioned && storage.lent) {
     refuse_replay("it writes to an input through .data");
   }
+  const Observed op(mode == Write::Store ? "assign" : "accumulate");
+  if (op) op.touch(target, Observer::Touch::Update);
   Edge source = recorded ? values.edge() : Edge{};
   if (storage.lender) storage.lender->before_write(root, recorded);
   if (storage.readers != nullptr && root.kind != Root::Kind::Unversioned) protect_saved(storage);

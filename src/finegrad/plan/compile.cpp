@@ -64,7 +64,7 @@ std::shared_ptr<const Program> compile(Trace trace, Request request, const Passe
   }
   for (const Batch& batch : steps) ++tallies[graph.tasks[batch.lanes[0]].place].batches;
   if (passes.lay_out) peel(graph, steps);
-  lower(graph, steps, *program);
+  lower(graph, steps, request, *program);
   describe_memory(graph, request, *program);
 
   for (const auto& [place, tally] : tallies) {

@@ -1,5 +1,6 @@
 #include "finegrad/plan/lowering.h"
 #include "finegrad/plan/stages.h"
+#include "finegrad/plan/usage.h"
 
 namespace finegrad::plan {
 namespace {
@@ -120,10 +121,11 @@ Lowering::Operands Lowering::operands(const Batch& batch) {
   return {spreads_, starts, bodies_[form]};
 }
 
-void lower(const Graph& graph, const Schedule& steps, Program& program) {
+void lower(const Graph& graph, const Schedule& steps, const Request& request, Program& program) {
   program.formulas = graph.formulas;
   program.bounds = graph.bounds;
   Lowering lowering(graph, program);
+  UsageBuilder usage(graph, request);
   for (const Batch& batch : steps) {
     const Task& task = lowering.task(batch);
     if (task.kind == Kind::Call) {
@@ -133,7 +135,9 @@ void lower(const Graph& graph, const Schedule& steps, Program& program) {
     } else if (!lower_scalars(lowering, batch)) {
       program.steps.push_back({lower_loop(lowering, batch), task.place});
     }
+    usage.add(batch, static_cast<Id>(program.steps.size() - 1));
   }
+  program.usage = std::make_shared<Usage>(usage.finish());
 }
 
 }  // namespace finegrad::plan

@@ -201,6 +201,7 @@ struct Transfer {
 };
 
 struct Source;
+struct Usage;
 
 struct Program {
   struct Output {
@@ -237,6 +238,7 @@ struct Program {
   int64_t work = 0;
   bool has_effects = false;
   std::vector<Tally> tallies;
+  std::shared_ptr<const Usage> usage;
   std::shared_ptr<const Source> source;  // only under `Passes::portable`
 };
 

@@ -45,6 +45,6 @@ int64_t lay_out(Graph& graph, const Schedule& steps, bool optimise, bool reverse
 // Splits off the few lanes at the ends of a batch that keep the others from being evenly spaced.
 void peel(const Graph& graph, Schedule& steps);
 
-void lower(const Graph& graph, const Schedule& steps, Program& program);
+void lower(const Graph& graph, const Schedule& steps, const Request& request, Program& program);
 
 }  // namespace finegrad::plan

@@ -5,6 +5,7 @@
 
 #include "finegrad/ops/create.h"
 #include "finegrad/region/lane_run.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/tensor/pool_vector.h"
 
 namespace finegrad::region {
@@ -67,7 +68,12 @@ std::optional<PathSet::Result> PathSet::run(std::span<const Tensor> inputs) cons
     }
     return std::span<const LaneArray>(targets);
   };
-  if (!run_lanes(*tree, 0, 1, arrays, std::ref(allocate))) return std::nullopt;
+  {
+    const Observed op("region");
+    const Unobserved steps;
+    if (!run_lanes(*tree, 0, 1, arrays, std::ref(allocate))) return std::nullopt;
+    if (op) op.notes(wholes, inputs);
+  }
 
   const Ref<Root> numbers(&wholes.back().root());
   if (is_tracing()) {

@@ -2,6 +2,7 @@
 
 #include "finegrad/tape/modes.h"
 #include "finegrad/tape/node_block.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/tensor/storage_block.h"
 #include "finegrad/trace/recorder.h"
 
@@ -18,7 +19,10 @@ Ref<Node> Node::make(const Rule& rule, size_t edges, size_t saved) {
   if (recorder != nullptr) node->site = recorder->site();
   for (Edge& edge : node->edges()) new (&edge) Edge;
   for (Saved& slot : node->saved()) new (&slot) Saved;
-  return Ref(node);
+  Ref made(node);
+  if (observer != nullptr) [[unlikely]]
+    observer->made(*node);
+  return made;
 }
 
 // A dead node has no use for its rule, so that field links those that wait to be freed.

@@ -8,6 +8,7 @@
 #include "finegrad/kernels/matmul.h"
 #include "finegrad/kernels/rows.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -82,6 +83,14 @@ kernels::Matrix raw(const MatrixView& matrix) {
   return {matrix.storage->at(matrix.offset), matrix.row_stride, matrix.column_stride};
 }
 
+[[gnu::cold]] void note_product(const Observed& op, const MatrixView& out, const MatrixView& a,
+                                const MatrixView& b) {
+  const bool is_turned = out.row_stride < out.column_stride;
+  const Layout layout =
+      Layout::contiguous(is_turned ? Dims{out.columns, out.rows} : Dims{out.rows, out.columns});
+  op.notes(View{out.storage, layout.get()}, View{a.storage}, View{b.storage});
+}
+
 // Whether one row kernel call covers both.
 bool same_row(const LayoutData& a, const LayoutData& b) {
   return a.contiguous && b.contiguous && a.numel <= kSingleThreaded &&
@@ -91,12 +100,14 @@ bool same_row(const LayoutData& a, const LayoutData& b) {
 }  // namespace
 
 Ref<Storage> zero_storage(DType dtype, int64_t size) {
+  const Observed op("zeros");
   Ref<Storage> storage = Storage::allocate(dtype, size);
   if (size <= kSingleThreaded) {
     std::memset(storage->data, 0, size * size_of(dtype));
   } else {
     fill({storage->data, Layout::contiguous({size}).get(), dtype}, 0);
   }
+  if (op) op.writes(View{storage.get()});
   if (recorder != nullptr) recorder->declare(*storage, TraceBuffer::Origin::Zeros);
   return storage;
 }
@@ -104,6 +115,7 @@ Ref<Storage> zero_storage(DType dtype, int64_t size) {
 Ref<Storage> constant_storage(const void* data, DType dtype, int64_t size) {
   Ref<Storage> storage = Storage::allocate(dtype, size);
   if (size != 0) std::memcpy(storage->data, data, size * size_of(dtype));
+  if (const Observed op("tensor"); op) op.writes(View{storage.get()});
   if (recorder != nullptr) recorder->declare(*storage, TraceBuffer::Origin::Constant);
   return storage;
 }
@@ -123,6 +135,7 @@ void trace_map(Op op, const View& out, std::span<const View> in) {
 }
 
 void run_map(Op op, const View& out, std::span<const View> in) {
+  const Observed observed(info(op).name);
   if (in.size() == 1 && same_row(*out.layout, *in[0].layout)) {
     kernels::map_kernel(op, out.dtype(), in[0].dtype())(out.data(), in[0].data(), nullptr, nullptr,
                                                         out.layout->numel, 0);
@@ -131,6 +144,7 @@ void run_map(Op op, const View& out, std::span<const View> in) {
     for (size_t i = 0; i < in.size(); ++i) arrays[i] = in[i].array();
     kernels::map(op, out.array(), {arrays, in.size()});
   }
+  if (observed) observed.notes(out, in);
   if (recorder != nullptr) trace_map(op, out, in);
 }
 
@@ -140,6 +154,7 @@ void run_fill(const View& out, Scalar value) {
 }
 
 void run_combine(Write write, const View& out, const View& in) {
+  const Observed op("reduce");
   if ((write == Write::Add || write == Write::Sum) && same_row(*out.layout, *in.layout)) {
     std::byte* data = out.data();
     kernels::map_kernel(Op::Add, in.dtype(), in.dtype())(data, data, in.data(), nullptr,
@@ -147,6 +162,7 @@ void run_combine(Write write, const View& out, const View& in) {
   } else {
     kernels::combine(write, out.array(), in.array());
   }
+  if (op) op.notes(out, in);
   if (recorder != nullptr) trace_combine(write, out, in);
 }
 
@@ -178,6 +194,7 @@ void run_index(std::string_view op, const View& out, const View& indices, const 
     }
     *offsets++ = (index < 0 ? index + bound.size : index) * bound.stride;
   });
+  if (const Observed observed(op); observed) observed.notes(out, indices);
   if (recorder == nullptr) return;
   const Access target = recorder->access(out);
   const Access source = recorder->access(indices);
@@ -186,7 +203,9 @@ void run_index(std::string_view op, const View& out, const View& indices, const 
 }
 
 void run_take(const View& out, const View& from, const View& offsets) {
+  const Observed op("index");
   kernels::take(out.array(), from.array(), offsets.array());
+  if (op) op.notes(out, from, offsets);
   if (recorder == nullptr) return;
   const Access source = recorder->access(from, out.layout->sizes, &offsets);
   const Access target = recorder->access(out);
@@ -194,7 +213,9 @@ void run_take(const View& out, const View& from, const View& offsets) {
 }
 
 void run_put(Write write, const View& out, const View& offsets, const View& in) {
+  const Observed op("index_put");
   kernels::put(write, out.array(), offsets.array(), in.array());
+  if (op) op.notes(out, in, offsets);
   if (recorder == nullptr) return;
   const Access target = recorder->access(out, out.layout->sizes, &offsets);
   const Access source = recorder->access(in, out.layout->sizes);
@@ -202,8 +223,10 @@ void run_put(Write write, const View& out, const View& offsets, const View& in) 
 }
 
 void run_product(Write write, const MatrixView& out, const MatrixView& a, const MatrixView& b) {
+  const Observed op("matmul");
   kernels::matmul(out.storage->dtype, {out.rows, out.columns, a.columns}, raw(out), raw(a), raw(b),
                   write != Write::Store);
+  if (op) note_product(op, out, a, b);
   if (recorder == nullptr) return;
   const Access target = matrix_access(out);
   const Access factors[] = {matrix_access(a), matrix_access(b)};

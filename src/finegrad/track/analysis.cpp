@@ -36,6 +36,15 @@ void Origins::infer_modules() {
     modules_[op] = (*journal_.texts)[home];
     is_placed[op] = true;
   }
+  const auto share = [&](Id from, Id to) {
+    const uint64_t node = journal_.ops[from].node;
+    if (!is_placed[from] || is_placed[to] || node == 0 || journal_.ops[to].node != node) return;
+    modules_[to] = modules_[from];
+    is_placed[to] = true;
+  };
+  // One of finegrad's ops may be several in a row here.
+  for (Id id = 1; id < modules_.size(); ++id) share(id - 1, id);
+  for (auto id = static_cast<Id>(modules_.size()); id-- > 1;) share(id, id - 1);
   Id before = kNone;
   for (Id id = 0; id < modules_.size(); ++id) {
     if (journal_.ops[id].phase != Phase::Forward) {

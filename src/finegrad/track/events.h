@@ -69,7 +69,8 @@ struct OpEvent {
   // several ops with one number, the first made the node.
   uint64_t node = 0;
   int64_t elements = 0;  // in its largest operand or result
-  // In backward, the node's name. Consecutive ops of one node and name are reported as one.
+  // In backward, the node's name. Consecutive ops of one node and name are reported as one, if
+  // they are in backward or `Trait::Native`.
   Text name = 0;
   // The path in the model. A node's backward leaves it kNone, and takes this and `line` from the
   // op that made the node.

@@ -66,8 +66,9 @@ class Follower {
 
   void begin_op(Id id) {
     const Journal::Op& op = journal_.ops[id];
-    const bool continues = op_ != nullptr && op.is_derivative() && op_->is_derivative() &&
-                           op.node != 0 && op.node == op_->node && op.name == op_->name;
+    const bool continues = op_ != nullptr && op.is_derivative() == op_->is_derivative() &&
+                           (op.is_derivative() || op.trait == Trait::Native) && op.node != 0 &&
+                           op.node == op_->node && op.name == op_->name;
     op_ = &op;
     if (op.on_device) device_time_ = std::max(device_time_, op.end);
     if (!continues) {
@@ -106,6 +107,9 @@ class Follower {
       report_.turns.push_back({Turn::What::Made, tensor});
     }
     touch(tensor, Mode::Write, op_->end);
+    if (!record.op.empty() && record.accesses.front().op_id == records_.back()) {
+      record.finished = op_->end;
+    }
   }
 
   void save(Id id, int64_t time) {

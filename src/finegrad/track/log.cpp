@@ -27,6 +27,11 @@ Text Log::intern(std::string_view text) {
   return intern_locked(text);
 }
 
+std::string Log::text(Text id) const {
+  const std::lock_guard lock(mutex_);
+  return journal_.texts->at(id);
+}
+
 Id Log::add_line(const LineEvent& line) {
   const std::lock_guard lock(mutex_);
   journal_.lines.push_back(line);
@@ -65,7 +70,9 @@ Id Log::add_tensor(const void* key, TensorEvent tensor) {
   const std::lock_guard lock(mutex_);
   if (!has_room(1)) return kNone;
   journal_.tensors.push_back({std::move(tensor)});
-  return live_[key] = static_cast<Id>(journal_.tensors.size() - 1);
+  const auto id = static_cast<Id>(journal_.tensors.size() - 1);
+  if (key != nullptr) live_[key] = id;
+  return id;
 }
 
 void Log::free(const void* key) {
@@ -74,6 +81,11 @@ void Log::free(const void* key) {
   if (known == live_.end()) return;
   if (has_room(1)) journal_.entries.push_back({What::Free, known->second, now()});
   live_.erase(known);
+}
+
+void Log::free(Id tensor, int64_t time) {
+  const std::lock_guard lock(mutex_);
+  if (tensor != kNone && has_room(1)) journal_.entries.push_back({What::Free, tensor, time});
 }
 
 void Log::set_name(Id tensor, std::string_view name) {

@@ -63,7 +63,10 @@ class Log {
   explicit Log(int64_t max_events = kMaxEvents);
 
   int64_t now() const { return (std::chrono::steady_clock::now() - began_).count(); }
+  // The same for a count of the steady clock's that was taken earlier.
+  int64_t time_of(int64_t ticks) const { return ticks - began_.time_since_epoch().count(); }
   Text intern(std::string_view text);
+  std::string text(Text id) const;
   Id add_line(const LineEvent& line);
 
   // False after `stop` or once the cap is reached. Events are then dropped, and ids are kNone,
@@ -73,10 +76,12 @@ class Log {
   // Empty unless the cap was reached. The source shows it, once, in its own way.
   std::string warning() const;
 
-  // `key` is any address that stands for the storage until `free`.
+  // `key` is any address that stands for the storage until `free`. It is null for a source
+  // that keeps the id itself.
   Id find(const void* key) const;
   Id add_tensor(const void* key, TensorEvent tensor);
   void free(const void* key);
+  void free(Id tensor, int64_t time);
   void set_name(Id tensor, std::string_view name);
   void set_kind(Id tensor, Kind kind);
   // For a storage that has been resized.

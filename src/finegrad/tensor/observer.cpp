@@ -1,0 +1,7 @@
+#include "finegrad/tensor/observer.h"
+
+namespace finegrad {
+
+constinit thread_local Observer* observer = nullptr;
+
+}  // namespace finegrad
