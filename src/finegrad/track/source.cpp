@@ -82,9 +82,19 @@ OpEvent Source::new_op(std::string_view name, Text module) {
                    .module = module,
                    .phase = phase(),
                    .trait = Trait::Native};
-  const uint64_t first_node = node_clock.load(std::memory_order_relaxed);
-  if (log_->is_recording()) makers_.push_back({first_node, op.node, op.name});
+  add_maker(op);
   return op;
+}
+
+void Source::add_maker(const OpEvent& op) {
+  const uint64_t first_node = node_clock.load(std::memory_order_relaxed);
+  if (!makers_.empty() && makers_.back().first_node == first_node) makers_.pop_back();
+  if (log_->is_recording()) makers_.push_back({first_node, op.node, op.name});
+}
+
+const Source::Maker* Source::maker_of(const Node& node) const {
+  const auto after = std::ranges::upper_bound(makers_, node.order, {}, &Maker::first_node);
+  return after == makers_.begin() ? nullptr : &after[-1];
 }
 
 Text Source::backward_name(Text forward) {
@@ -113,22 +123,19 @@ void Source::begin(Node& node, Storage* incoming) {
   flush();
   settle();
   Frame frame{{.phase = Phase::Backward, .trait = Trait::Native}};
-  const auto after = std::ranges::upper_bound(makers_, node.order, {}, &Maker::first_node);
-  frame.op.node = after == makers_.begin() ? next_node_++ : after[-1].node;
-  frame.op.name =
-      backward_name(after == makers_.begin() ? log_->intern(node.rule->name) : after[-1].name);
-  if (log_->is_recording()) {
-    makers_.push_back({node_clock.load(std::memory_order_relaxed), frame.op.node, frame.op.name});
-  }
-  if (const auto saves = saves_.find(node.order); saves != saves_.end())
-    frame.packed = saves->second;
+  const Maker* maker = maker_of(node);
+  frame.op.node = maker == nullptr ? next_node_++ : maker->node;
+  frame.op.name = backward_name(maker == nullptr ? log_->intern(node.rule->name) : maker->name);
+  add_maker(frame.op);
+  const auto saves = saves_.find(node.order);
+  if (saves != saves_.end()) frame.packed = saves->second.ids;
   for (const Saved& saved : node.saved()) frame.held.push_back(saved.storage);
   frames_.push_back(std::move(frame));
   start_ = log_->now();
-  // A function's backward is made of ops, which tell what they read. A rule may be one kernel.
+  // A rule may be one kernel, which tells nothing. The steps of a replay tell what each reads.
+  if (saves != saves_.end() && saves->second.is_replay) return;
   for (const Saved& saved : node.saved()) {
-    if (saved.storage && node.payload() == nullptr) touch(saved.view(), Touch::Read);
-    if (saved.storage && node.payload() != nullptr) contents_of(saved.view());
+    if (saved.storage) touch(saved.view(), Touch::Read);
   }
   if (incoming != nullptr && node.payload() == nullptr) {
     touch({incoming, node.layout.get(), 0}, Touch::Read);
@@ -187,17 +194,17 @@ void Source::made(Node& node) {
 }
 
 void Source::note_saves(Node& node) {
-  const auto after = std::ranges::upper_bound(makers_, node.order, {}, &Maker::first_node);
+  const Maker* maker = maker_of(node);
   const bool is_replay = follows_replay_ && node.payload() != nullptr;
-  std::multimap<Id, Id>& saves = saves_[node.order];
+  Saves& saves = saves_[node.order] = {.is_replay = is_replay};
   for (const Saved& saved : node.saved()) {
     if (!saved.storage) continue;
     for (const Id tensor : contents_of(saved.view())) {
       const auto steps = is_replay ? steps_.find(tensor) : steps_.end();
-      uint64_t saver = after == makers_.begin() ? 0 : after[-1].node;
+      uint64_t saver = maker == nullptr ? 0 : maker->node;
       if (steps != steps_.end()) saver = steps->second.back().node;
       // PyTorch's hooks never see these saves, so to offloading they are as if another hook's.
-      saves.emplace(tensor, log_->save(tensor, saver, /*is_hooked=*/true));
+      saves.ids.emplace(tensor, log_->save(tensor, saver, /*is_hooked=*/true));
     }
   }
 }

@@ -70,6 +70,10 @@ class Source : public Observer {
     Text name;
   };
 
+  struct Saves {
+    std::multimap<Id, Id> ids = {};  // by their tensors
+    bool is_replay = false;
+  };
   // A step of a replay, which is a loop, a product, a call or scalar code.
   struct Step {
     size_t kind;
@@ -84,6 +88,9 @@ class Source : public Observer {
   std::vector<Id> contents_of(const View& view);
   Phase phase() const { return frames_.empty() ? Phase::Forward : frames_.back().op.phase; }
   OpEvent new_op(std::string_view name, Text module);
+  void add_maker(const OpEvent& op);
+  // Null for a node that is older than the log.
+  const Maker* maker_of(const Node& node) const;
   Text backward_name(Text forward);
   void note_saves(Node& node);
   void flush();
@@ -95,7 +102,7 @@ class Source : public Observer {
   std::vector<View> offered_;
   std::vector<Maker> makers_;
   std::vector<Ref<Node>> unsettled_;
-  std::unordered_map<uint64_t, std::multimap<Id, Id>> saves_;  // by the order of their node
+  std::unordered_map<uint64_t, Saves> saves_;  // by the order of their node
   // For what a replay touched: the last step of each kind to do so, which counts as its saver.
   std::unordered_map<Id, std::vector<Step>> steps_;
   bool follows_replay_ = false;
