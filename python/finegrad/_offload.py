@@ -84,13 +84,12 @@ class OffloadPlan:
         self._schedule = _native.OffloadSchedule(report, _budget_bytes(budget, report))
         records = report.tensors
         self._tensors = [records[place] for place in self._schedule.tensors]
-        self._on_cpu = report.device == "cpu"
         self._directory = b"" if directory is None else os.path.abspath(os.fsencode(directory))
         self._hooks = self._new_hooks()
         self._blocks = _Blocks()
 
     def _new_hooks(self) -> _Hooks:
-        mover = _native.Mover(self._directory) if self._on_cpu else None
+        mover = _native.Mover(self._directory) if self._schedule.on_cpu else None
         if mover is not None and mover.is_in_memory:
             _warn(
                 "offload: the scratch file's file system is itself in memory, so moving tensors "
@@ -130,6 +129,9 @@ class OffloadPlan:
                 with hooks.lock:
                     hooks.offloader.restart()
                 stack.enter_context(_track_torch.bystanding(hooks.pack, hooks.unpack))
+                if self._schedule.on_cpu:
+                    _native.count_block_reusers(1)
+                    stack.callback(_native.count_block_reusers, -1)
             self._blocks.open.append(stack.pop_all())
         return self
 

@@ -75,6 +75,7 @@ void bind_planner(nb::module_& module) {
   nb::class_<Schedule>(module, "OffloadSchedule")
       .def("__init__", [](Schedule* self, const Report& report,
                           int64_t budget) { new (self) Schedule(plan_offload(report, budget)); })
+      .def_ro("on_cpu", &Schedule::on_cpu)
       .def_ro("peak", &Schedule::peak)
       .def_ro("tensors", &Schedule::tensors)
       .def("__str__", describe);
@@ -123,6 +124,7 @@ void bind_offload(nb::module_& module) {
   bind_planner(module);
   bind_offloader(module);
   bind_mover(module);
+  module.def("count_block_reusers", count_block_reusers);
 }
 
 }  // namespace finegrad::python

@@ -85,7 +85,6 @@ void bind_records(nb::module_& module) {
   nb::class_<Report>(module, "TrackReport")
       .def_ro("tensors", &Report::tensors)
       .def_ro("slow_lines", &Report::slow_lines)
-      .def_ro("device", &Report::device)
       .def_ro("truncated", &Report::truncated)
       .def_ro("events", &Report::events)
       .def_prop_ro("steps", [](const Report& report) { return report.step_ends.size(); })

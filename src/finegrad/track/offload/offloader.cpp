@@ -57,6 +57,7 @@ Cargo* Ticket::cargo() const { return stash ? stash->cargo.get() : nullptr; }
 Offloader::Offloader(Schedule schedule, Warn warn)
     : schedule_(std::move(schedule)),
       warn_(std::move(warn)),
+      heap_(schedule_.budget),
       resident_bytes_(std::make_shared<std::atomic<int64_t>>(0)) {
   if (schedule_.saves.empty()) {
     schedule_.saves = {{.begins_forward = true}};
@@ -133,6 +134,12 @@ void Offloader::advance(Moment now) {
   finish_departures(allowance);
   make_room(allowance);
   start_returns(now, allowance);
+  if (!schedule_.on_cpu || (schedule_.tensors.empty() && moved_bytes_ == 0)) return;
+  if (has_unpacked_) {
+    heap_.in_backward();
+  } else {
+    heap_.in_forward(allowance - *resident_bytes_);
+  }
 }
 
 // A storage that is held for longer than it was when tracked is asked again, ever less often.

@@ -12,6 +12,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "finegrad/track/offload/heap_trimmer.h"
 #include "finegrad/track/offload/schedule.h"
 
 namespace finegrad::track {
@@ -84,6 +85,7 @@ class Offloader {
 
   Schedule schedule_;
   Warn warn_;
+  HeapTrimmer heap_;
   size_t next_ = 0;         // counts the saves of all laps
   size_t forward_lap_ = 0;  // in which the latest forward pass began
   bool has_unpacked_ = false;

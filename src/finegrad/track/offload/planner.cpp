@@ -215,6 +215,7 @@ Schedule plan_offload(const Report& report, int64_t budget) {
 
   Schedule schedule;
   schedule.budget = budget;
+  schedule.on_cpu = report.device == "cpu";
   schedule.tracked_peak = peak_of(timeline);
   schedule.peak = std::max(load.most(), timeline.peak_before);
   schedule.allowance = allowances(timeline, budget);

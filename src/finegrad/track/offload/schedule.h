@@ -24,6 +24,7 @@ struct PlannedSave {
 
 struct Schedule {
   int64_t budget = 0;
+  bool on_cpu = false;
   // The peak of the activations' bytes: as tracked, and with the moves.
   int64_t tracked_peak = 0;
   int64_t peak = 0;
