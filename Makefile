@@ -11,12 +11,13 @@ RESULTS := build/bench/results.json
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libdnnl-dev \
   libeigen3-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev libbenchmark-dev
 DATA_PACKAGES := dataset-fashion-mnist
+BROWSER_PACKAGES := chromium fonts-dejavu-core
 # One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
 LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
 CXX_FILES = $(shell find src adapters python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test fuzz opinfo bench bench-docs bench-cpp lint format clean packages \
-  bench-libtorch data lint-tools configure
+  bench-libtorch data browser lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -24,7 +25,7 @@ build: configure
 demo: build
 	$(BIN)/python -m benchmarks
 
-test: configure data .venv/dev.installed
+test: configure data browser .venv/dev.installed
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
@@ -42,6 +43,8 @@ bench: build .venv/bench.installed
 	$(BIN)/python -m benchmarks.split
 	$(MAKE) bench-libtorch
 	$(BIN)/python -m benchmarks.dagnet
+	$(BIN)/python -m benchmarks.offloading
+	$(BIN)/python -m benchmarks.log_outputs
 
 bench-docs: .venv/bench.installed
 	$(BIN)/python -m benchmarks.report $(RESULTS) --publish
@@ -75,6 +78,9 @@ packages:
 
 data:
 	@bash scripts/install_packages.sh $(DATA_PACKAGES)
+
+browser:
+	@bash scripts/install_packages.sh $(BROWSER_PACKAGES)
 
 lint-tools: .venv/dev.installed
 	@bash scripts/install_packages.sh $(LINT_PACKAGES)

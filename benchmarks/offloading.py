@@ -56,7 +56,9 @@ class Trainer:
         with self.plan:
             self.model(self.tokens).square().mean().backward()
         seconds = time.perf_counter() - began
-        digest = [p.grad.view(torch.int32).sum(dtype=torch.int32).item() for p in self.model.parameters()]
+        digest = [
+            p.grad.view(torch.int32).sum(dtype=torch.int32).item() for p in self.model.parameters()
+        ]
         self.model.zero_grad()
         time.sleep(SETTLE_SECONDS)
         return seconds, digest

@@ -7,7 +7,13 @@ import functools
 import torch
 from torch import UntypedStorage
 
-from finegrad import _native, _offload_torch
+from finegrad import _native, _offload_torch, _track_torch
+
+
+def _room_for(size: int, device: torch.device | str) -> torch.Tensor:
+    """A tracker sees it made, so that its memory curve shows the return."""
+    with _track_torch.watched():
+        return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 class Cargo:
@@ -57,7 +63,7 @@ class FileCargo(Cargo):
         del self._parcel
 
     def start_in(self) -> None:
-        self._arriving = UntypedStorage(self._bytes, device="cpu")
+        self._arriving = _room_for(self._bytes, "cpu").untyped_storage()
         self._parcel.fetch(self._arriving)
 
     def finish_in(self) -> None:
@@ -118,7 +124,7 @@ class PinnedCargo(Cargo):
         del self._host
 
     def start_in(self) -> None:
-        self._arriving = torch.empty(len(self._host), dtype=torch.uint8, device=self._device)
+        self._arriving = _room_for(len(self._host), self._device)
         self._copy(self._arriving, self._host)
 
     def finish_in(self) -> None:

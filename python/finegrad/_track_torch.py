@@ -263,6 +263,9 @@ def has_user_hooks() -> bool:
     return hooks is not None and not is_bystander(hooks)
 
 
+watched = functools.partial(_C._SetExcludeDispatchKeyGuard, _KEY, False)
+
+
 def unwatched(hook: Hook) -> Hook:
     """`hook`, whose ops then reach no tracker, no `__torch_function__` and no compiler."""
 

@@ -73,7 +73,8 @@ Packed pack(nb::handle user_pack, nb::handle user_unpack, nb::handle tensor) {
   if (user_pack.is_none()) return pack_plainly(tensor);
   const int64_t before = holders_of(tensor);
   Packed packed{call_hook(user_pack, tensor), nb::borrow(user_unpack)};
-  const bool is_kept = holders_of(tensor) > before;
+  const bool is_kept =
+      nb::hasattr(user_pack, FINEGRAD_NAME("is_bystander")) || holders_of(tensor) > before;
   const Unwatched unwatched;
   if (is_kept) {
     log_saves(tensor, packed);

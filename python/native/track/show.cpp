@@ -5,6 +5,7 @@
 
 #include <sstream>
 
+#include "finegrad/tensor/error.h"
 #include "native/track/outputs.h"
 
 namespace finegrad::python {
@@ -16,7 +17,14 @@ void bind_show(nanobind::module_& module) {
     return table.str();
   });
   module.def("save_report", [](const track::Report& report, const nanobind::bytes& path) {
-    track::save(report, std::string(path.c_str(), path.size()));
+    try {
+      track::save(report, std::string(path.c_str(), path.size()));
+    } catch (const ValueError&) {
+      throw;
+    } catch (const Error& error) {
+      PyErr_SetString(PyExc_OSError, error.what());
+      throw nanobind::python_error();
+    }
   });
 }
 

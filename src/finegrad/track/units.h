@@ -7,7 +7,7 @@ namespace finegrad::track {
 
 // "512 B", "1.5 MiB"
 std::string format_bytes(int64_t bytes);
-// "850 ns", "12.3 ms"
+// "850 ns", "1.23 ms", "12.3 ms"
 std::string format_time(int64_t nanoseconds);
 
 // Bytes x idle nanoseconds: what moving the tensor away would save. Zero if it was not saved.

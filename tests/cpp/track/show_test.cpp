@@ -54,7 +54,7 @@ TEST(Units, RoundIntoTheNextUnit) {
   EXPECT_EQ(format_bytes(1023), "1023 B");
   EXPECT_EQ(format_bytes(1536), "1.5 KiB");
   EXPECT_EQ(format_bytes((1 << 20) - 1), "1.0 MiB");
-  EXPECT_EQ(format_time(999'990), "1.0 ms");
+  EXPECT_EQ(format_time(999'990), "1.00 ms");
   EXPECT_EQ(format_time(4'000'000'000'000), "4000.0 s");
 }
 

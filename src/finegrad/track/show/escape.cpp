@@ -13,11 +13,16 @@ std::string dumped(std::string_view text) {
 
 }  // namespace
 
+// Perfetto takes any quote that follows a backslash for a part of the string.
 std::string json_string(std::string_view text) {
   std::string quoted = dumped(text);
-  if (quoted.find('<') == std::string::npos) return quoted;
+  if (text.ends_with('\\')) quoted.replace(quoted.size() - 2, 1, "u005c");
+  return quoted;
+}
+
+std::string script_string(std::string_view text) {
   std::string safe;
-  for (const char c : quoted) safe += c == '<' ? "\\u003c" : std::string(1, c);
+  for (const char c : dumped(text)) safe += c == '<' ? "\\u003c" : std::string(1, c);
   return safe;
 }
 

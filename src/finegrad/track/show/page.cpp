@@ -38,7 +38,7 @@ class PageData {
       row({text(slow.line.file), slow.line.number, text(slow.code), std::lround(100 * slow.share),
            text(slow.finding()), text(slow.advice())});
     });
-    list("texts", texts_, [&](const std::string* text) { out_ << json_string(*text); });
+    list("texts", texts_, [&](const std::string* text) { out_ << script_string(*text); });
     out_ << "}";
   }
 

@@ -48,7 +48,7 @@ function timeTicks(count) {
   const decimals = Math.max(3 * unit - Math.floor(Math.log10(step) + 1e-9), 0);
   const ticks = [];
   for (let at = Math.ceil(time.from / step) * step; at <= time.at(1); at += step) {
-    const label = `${(at / 1000 ** unit).toFixed(decimals)} ${["ns", "\u00b5s", "ms", "s"][unit]}`;
+    const label = `${(at / 1000 ** unit).toFixed(decimals)} ${TIME_UNITS[unit]}`;
     ticks.push({ at, label });
   }
   return ticks;
@@ -130,7 +130,7 @@ class MemoryChart extends Chart {
     const step = 2 ** Math.ceil(Math.log2(Math.max(report.peak.total / 4, 1)));
     for (let bytes = 0; this.y(bytes) >= 0; bytes += step) {
       this.fill(colour("line"), 0, report.duration, this.y(bytes), 1);
-      this.text(colour("faint"), formatBytes(bytes), -8, this.y(bytes), "right");
+      this.text(colour("faint"), formatBytes(bytes).replace(".0", ""), -8, this.y(bytes), "right");
     }
     this.clipped(-this.top, () => {
       this.drawCurve();
@@ -225,7 +225,7 @@ class LifetimeChart extends Chart {
 
   reveal(tensor) {
     const row = this.rows.find((candidate) => candidate.tensor === tensor);
-    const life = tensor.end - tensor.start, length = this.height / TALLEST_ROW;
+    const life = tensor.end - tensor.start, length = this.range.shortest * 2;
     time.set(tensor.start - 0.1 * life, 1.2 * life);
     this.range.set(row.from - length / 2, length);
   }
@@ -233,19 +233,21 @@ class LifetimeChart extends Chart {
   drawContent() {
     this.colours = Object.fromEntries(
       [...KINDS, "idle", "ink", "hover"].map((name) => [name, colour(name)]));
+    // Each line of pixels belongs to the row at its middle.
+    const lines = this.height * devicePixelRatio;
     this.clipped(0, () => {
-      const finest = 1 / (this.height * devicePixelRatio);
-      for (let i = this.indexAt(0); i < this.rows.length && this.y(this.rows[i].from) < this.height;) {
-        this.drawRow(this.rows[i]);
-        i = Math.max(i + 1, this.indexAt(this.range.shareOf(this.rows[i].from) + finest));
+      for (let line = 0, drawn = null; line < lines; ++line) {
+        const row = this.rows[this.indexAt((line + 0.5) / lines)];
+        if (row && row !== drawn) this.drawRow(drawn = row);
       }
     });
     this.drawKindNames();
   }
 
   drawRow({ tensor, from, until }) {
-    const { colours } = this, y = this.y(from), room = this.y(until) - y;
-    const height = Math.max(room > 4 ? room - 1.5 : room, 1 / devicePixelRatio);
+    const snapped = (offset) => Math.round(this.y(offset) * devicePixelRatio) / devicePixelRatio;
+    const { colours } = this, y = snapped(from), room = snapped(until) - y;
+    const height = room > 4 ? room - 1 : room;
     if (tensor === this.selected) this.fill(colours.hover, 0, report.duration, y - 1, height + 2);
     this.fill(colours[KINDS[tensor.kind]], tensor.start, tensor.end, y, height);
     if (tensor.isSaved) {
@@ -258,7 +260,7 @@ class LifetimeChart extends Chart {
       const { start, length } = opOf(accesses[i]);
       this.fill(colours.ink, start, start + length, y + 0.75 * height, height / 4);
     }
-    if (room >= 10) this.drawName(tensor, y + 0.42 * height);
+    if (room >= 11) this.drawName(tensor, y + 0.42 * height);
   }
 
   // Within the bar if it fits there, and otherwise beside it.

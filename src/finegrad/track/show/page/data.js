@@ -1,6 +1,7 @@
 // The report as page.cpp wrote it, and the words for its numbers. Text from it is never markup.
 const KINDS = ["input", "parameter", "activation", "gradient"];
 const PHASES = ["forward", "backward", "optimizer"];
+const TIME_UNITS = ["ns", "\u00b5s", "ms", "s"];
 
 const byId = (id) => document.getElementById(id);
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
@@ -47,13 +48,13 @@ const report = readReport();
 const opOf = (access) => report.ops[Math.floor(access / 2)];
 const isWrite = (access) => access % 2 === 1;
 
-function scaled(value, step, units) {
+function scaled(value, step, fine, units) {
   let unit = 0;
   for (; value >= step - 0.05 && unit + 1 < units.length; ++unit) value /= step;
-  return `${value.toFixed(unit === 0 ? 0 : 1)} ${units[unit]}`;
+  return `${value.toFixed(unit === 0 ? 0 : value < fine ? 2 : 1)} ${units[unit]}`;
 }
-const formatBytes = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
-const formatTime = (nanoseconds) => scaled(nanoseconds, 1000, ["ns", "\u00b5s", "ms", "s"]);
+const formatBytes = (bytes) => scaled(bytes, 1024, 0, ["B", "KiB", "MiB", "GiB", "TiB"]);
+const formatTime = (nanoseconds) => scaled(nanoseconds, 1000, 10, TIME_UNITS);
 const formatCount = (count) => count.toLocaleString("en");
 
 function describe(tensor) {
