@@ -48,6 +48,12 @@ Scalar checked(std::string_view op, Scalar value, DType dtype) {
   });
 }
 
+int64_t size_sum(std::string_view op, int64_t a, int64_t b) {
+  int64_t sum = 0;
+  expect(!__builtin_add_overflow(a, b, &sum), op, "a size that fits in 64 bits", a, " + ", b);
+  return sum;
+}
+
 Tensor as_floating(const Tensor& x) {
   return is_floating(x.dtype()) ? x : to(x, modes.default_float);
 }

@@ -36,6 +36,9 @@ inline void expect_small(std::string_view op, int64_t elements) {
 // `value` as an element of `dtype`. Throws if it is out of that type's range.
 Scalar checked(std::string_view op, Scalar value, DType dtype);
 
+// The sum of two sizes. Throws if it overflows.
+int64_t size_sum(std::string_view op, int64_t a, int64_t b);
+
 // `x` if it is floating point, and otherwise its values in the default floating-point dtype.
 Tensor as_floating(const Tensor& x);
 

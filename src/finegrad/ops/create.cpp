@@ -51,9 +51,10 @@ Tensor eye(int64_t rows, int64_t columns, DType dtype) {
 
 Tensor arange(int64_t count) {
   if (count < 0) fail("arange: expected a count that is not negative, got ", count);
-  std::vector<int64_t> values(count);
-  std::iota(values.begin(), values.end(), 0);
-  return from_bytes(values.data(), {count}, DType::Int64);
+  const Ref<Storage> scratch = Storage::allocate(DType::Int64, count);
+  auto* values = reinterpret_cast<int64_t*>(scratch->data);
+  std::iota(values, values + count, 0);
+  return from_bytes(values, {count}, DType::Int64);
 }
 
 Tensor from_bytes(const void* data, const Dims& shape, DType dtype) {

@@ -1,6 +1,7 @@
 // cat and stack: one node, whose backward hands each part its piece of the gradient.
 #include "finegrad/kernels/rows.h"
 #include "finegrad/ops/backward.h"
+#include "finegrad/ops/compose.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
@@ -129,7 +130,7 @@ Tensor cat(std::span<const Tensor> parts, int64_t dim) {
       fail("cat: shapes ", parts[0].shape(), " and ", part.shape(), " differ outside dimension ",
            along);
     }
-    total += shape[along];
+    total = size_sum("cat", total, shape[along]);
   }
   shape[along] = total;
   return join(parts, along, shape, dtype);

@@ -32,10 +32,10 @@ Tensor flatten(const Tensor& x, int64_t first, int64_t last) {
   if (x.rank() == 0) return unsqueeze(x, 0);
   if (from == to) return x;
   Dims shape = x.shape();
-  for (int dim = to; dim > from; --dim) {
-    shape[from] *= shape[dim];
-    shape.erase(dim);
-  }
+  shape[from] =
+      Layout::contiguous(std::span<const int64_t>(shape.begin() + from, shape.begin() + to + 1))
+          ->numel;
+  for (int dim = to; dim > from; --dim) shape.erase(dim);
   return reshape(x, shape);
 }
 
@@ -168,9 +168,11 @@ Tensor pad(const Tensor& x, const Dims& widths, Scalar value) {
   Dims shape = x.shape();
   Tensor kept = x;
   for (int i = 0, dim = x.rank() - 1; i < widths.size(); i += 2, --dim) {
+    expect(std::min(widths[i], widths[i + 1]) >= -shape[dim], "pad",
+           "widths that cut no more than all", widths, " for ", x.shape());
     const int64_t before = std::min<int64_t>(widths[i], 0);
     kept = narrow(kept, dim, -before, shape[dim] + before + std::min<int64_t>(widths[i + 1], 0));
-    shape[dim] += widths[i] + widths[i + 1];
+    shape[dim] = size_sum("pad", shape[dim], size_sum("pad", widths[i], widths[i + 1]));
   }
   Tensor result = full(shape, checked("pad", value, x.dtype()), x.dtype());
   Tensor inside = result;
@@ -184,7 +186,8 @@ Tensor pad(const Tensor& x, const Dims& widths, Scalar value) {
 Tensor diag_embed(const Tensor& x, int64_t offset) {
   expect(x.rank() > 0, "diag_embed", "a dimension", "a scalar");
   Dims shape = x.shape();
-  shape[x.rank() - 1] += std::abs(offset);
+  shape[x.rank() - 1] =
+      size_sum("diag_embed", shape.back(), std::abs(std::max(offset, -INT64_MAX)));
   shape.push_back(shape.back());
   Tensor result = zeros(shape, x.dtype());
   assign(diagonal(result, offset, -2, -1), x);

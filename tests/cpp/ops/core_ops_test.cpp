@@ -73,5 +73,16 @@ TEST(Tensors, PrintAsNestedLists) {
   EXPECT_EQ(testing::PrintToString(grid()), "[[0, 1, 2], [3, 4, 5]]");
 }
 
+TEST(Sizes, ThatOverflowAreRefused) {
+  const Tensor x = ones({1});
+  const Tensor wide = expand(x, {int64_t{1} << 62});
+  expect_error([&] { cat(Tensors{wide, wide, wide, wide}, 0); }, "fits in 64 bits");
+  expect_error([&] { pad(x, {INT64_MAX, INT64_MAX}, 0); }, "fits in 64 bits");
+  expect_error([&] { pad(x, {INT64_MIN, 1}, 0); }, "cut no more than all");
+  expect_error([&] { diag_embed(x, INT64_MIN); }, "fits in 64 bits");
+  expect_error([&] { stack(Tensors{wide, wide, wide, wide}, 0); }, "too many elements");
+  EXPECT_THROW(arange(int64_t{1} << 62), std::bad_alloc);
+}
+
 }  // namespace
 }  // namespace finegrad
