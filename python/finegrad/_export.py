@@ -52,18 +52,28 @@ def _reads_requires_grad(call: ExportedCall) -> bool:
     return any("requires_grad" in code.co_names for code in call.user_code())
 
 
+def _record_copies(function: Callable[..., Any], args: Any, all_require_grad: bool) -> ExportedCall:
+    """Undoes what the runs write to tensors outside, such as running statistics."""
+    backups: list[tuple[Tensor, Tensor]] = []
+    try:
+        return ExportedCall(function, lambda: stand_in(args, all_require_grad), backups)
+    finally:
+        for tensor, values in reversed(backups):
+            tensor.copy_(values)
+
+
 def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> ExportedCall:
     """With a gradient for every argument, unless the backward pass would pay for them."""
     if any(x.is_floating_point() and not x.requires_grad for x in tensors_in(args)):
         # If the function objects to those gradients, the run below shows whether that is all.
         with contextlib.suppress(RuntimeError, Refusal):
-            call = ExportedCall(function, lambda: stand_in(args, all_require_grad=True))
+            call = _record_copies(function, args, all_require_grad=True)
             own = set(map(id, tensors_in(call.arguments)))
             given = [*tensors_in(args), *(x for x, *_ in call.inputs() if id(x) not in own)]
             is_free = call.gradients_follow_values or not any(x.requires_grad for x in given)
             if is_free and not _reads_requires_grad(call):
                 return call
-    return ExportedCall(function, lambda: stand_in(args, all_require_grad=False))
+    return _record_copies(function, args, all_require_grad=False)
 
 
 def _build(function: Callable[..., Any], call: ExportedCall) -> fx.GraphModule:

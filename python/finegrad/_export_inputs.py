@@ -129,11 +129,17 @@ class Inputs(Draft):
     def _check_keys(self, proxy: Any, container: Any, name: str) -> None:
         # A loop over a dict follows its order.
         is_dict = isinstance(container, dict)
-        summary = self.call(list if is_dict else len, proxy)
-        summary.node.meta["is_wrapped"] = True  # or loading the module would call it on a proxy
+        summary = self._call_as_leaf(list if is_dict else len, proxy)
         expected = list(container) if is_dict else len(container)
         what = f"the keys {expected}" if is_dict else f"length {expected}"
         self.require(summary == expected, f"export: expected `{name}` to have {what}")
+
+    def _call_as_leaf(self, function: Any, *args: Any) -> Any:
+        """Loading a module traces its code again, and must not look into this call."""
+        result = self.call(function, *args)
+        # fx can guard only a plain name, and it spells PyTorch's with dots.
+        result.node.meta["is_wrapped"] = function.__module__.partition(".")[0] != "torch"
+        return result
 
     def home_of(self, tensor: Tensor, origin: str = "") -> Any:
         """The argument or the attribute itself, which may be on another device."""
@@ -152,4 +158,8 @@ class Inputs(Draft):
         return home if id(tensor) in self.arguments or not self.arguments else self.on_device(home)
 
     def create_arg(self, value: Any) -> Any:
+        if isinstance(value, tuple) and type(value) not in (tuple, torch.Size):
+            # fx spells a named tuple right only outside other containers.
+            items = value if hasattr(value, "_make") else [tuple(value)]
+            return self._call_as_leaf(type(value), *items).node
         return super().create_arg(self.tensor_for(value) if isinstance(value, Tensor) else value)

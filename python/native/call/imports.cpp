@@ -4,6 +4,7 @@
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "native/call/state.h"
+#include "native/call/write_observer.h"
 
 namespace finegrad::python {
 namespace {
@@ -126,6 +127,7 @@ void Imports::clear() {
 
 void Imports::before_write(Import& target) {
   if (!target.written) {
+    if (write_observer != nullptr) (*write_observer)(target.real);
     for (Import& other : all_) link_overlapping(target, other);
   }
   for (Import* other : target.overlapping) protect_saved(*other->storage);

@@ -5,6 +5,8 @@
 #include "finegrad/trace/portable.h"
 #include "native/call/python_api.h"
 #include "native/call/regions.h"
+#include "native/call/state.h"
+#include "native/call/write_observer.h"
 #include "native/export/export.h"
 #include "native/export/listings.h"
 #include "native/replay/guarded_plan.h"
@@ -26,15 +28,34 @@ void refuse_if(const Reason& reason) {
   if (reason) refuse(reason->cause, reason->remedy);
 }
 
+// Keeps, until the end of a scope, the values of each tensor that calls are about to write to.
+class Backups {
+ public:
+  explicit Backups(nb::list pairs) : pairs_(std::move(pairs)) { write_observer = &keep_; }
+  Backups(const Backups&) = delete;
+  Backups& operator=(const Backups&) = delete;
+  ~Backups() { write_observer = nullptr; }
+
+ private:
+  nb::list pairs_;
+  std::function<void(nb::handle)> keep_ = [this](nb::handle tensor) {
+    const Quiet quiet;
+    const nb::object alias = call_method(tensor, FINEGRAD_NAME("detach"));
+    pairs_.append(nb::make_tuple(alias, call_method(alias, FINEGRAD_NAME("clone"))));
+  };
+};
+
 }  // namespace
 
 class ExportedCall {
  public:
-  // `make_arguments` gives a new tuple of them for each run.
-  ExportedCall(nb::object function, nb::object make_arguments)
+  // `make_arguments` gives a new tuple of them for each run. `backups` gets each tensor that a run
+  // writes to, with a copy of what it held before.
+  ExportedCall(nb::object function, nb::object make_arguments, nb::list backups)
       : function_(std::move(function)), make_arguments_(std::move(make_arguments)) {
     if (Call::current() != nullptr) refuse("it is exported inside a decorated call", kMoveOut);
     if (!CensusTaker::is_possible()) refuse_if(watched_by_another());
+    const Backups scope(std::move(backups));
     const Regions::Scope no_regions(nullptr);
     take_census();
     for (int left = kAttempts - 1; !record(left == 0) || !is_steady(left == 0);) --left;
@@ -145,7 +166,7 @@ class ExportedCall {
       }
     }
     for (const GuardedPlan::Input& input : plan_->inputs_)
-      is_replaced_.push_back(is_new(input.binding));
+      is_replaced_.push_back(!plan_->stores_.empty() && is_new(input.binding));
     return true;
   }
 
@@ -182,7 +203,7 @@ class ExportedCall {
 
 void bind_export(nb::module_& module) {
   nb::class_<ExportedCall>(module, "ExportedCall")
-      .def(nb::init<nb::object, nb::object>())
+      .def(nb::init<nb::object, nb::object, nb::list>())
       .def_prop_ro("arguments", &ExportedCall::arguments)
       .def_prop_ro("gradients_follow_values", &ExportedCall::gradients_follow_values)
       .def("inputs", &ExportedCall::inputs)

@@ -10,7 +10,7 @@ namespace {
 
 // A slice costs less than picking its rows, unless it has this many times more, and then some.
 constexpr int64_t kSpareRows = 4;
-constexpr int64_t kFreeRows = 256;
+constexpr int64_t kFreeElements = 2048;
 
 }  // namespace
 
@@ -99,19 +99,21 @@ Shape Blocks::rows_to_read(Shape rows, int64_t reach) const {
   std::ranges::sort(rows);
   rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
   if (!is_tensor(rows[0])) return rows;
-  int64_t first = rows[0];
+  const int64_t length = reach + 1;
   int64_t step = 0;
-  for (const int64_t row : rows) step = std::gcd(step, row - first);
-  int64_t count = step == 0 ? 1 : (rows.back() - first) / step + 1;
-  if (const int64_t size = numel(term_at(first).shape); reach == 0 && size <= kFreeRows) {
-    first -= offset_of(first);
-    step = 1;
-    count = size;
-  }
-  if (count * (reach + 1) > kSpareRows * std::ssize(rows) * (reach + 1) + kFreeRows) return rows;
-  rows = offsets_of({count}, {step});
-  for (int64_t& row : rows) row += first;
-  return rows;
+  for (const int64_t row : rows) step = std::gcd(step, row - rows[0]);
+  const auto slice = [&](int64_t first, int64_t count, int64_t gap) {
+    Shape all = offsets_of({count}, {gap});
+    for (int64_t& row : all) row += first;
+    return all;
+  };
+  const int64_t most = kSpareRows * std::ssize(rows) + kFreeElements / length;
+  const int64_t offset = offset_of(rows[0]);
+  if (const int64_t count = numel(term_at(rows[0]).shape) / length;
+      count <= most && std::gcd(step, offset) % length == 0)
+    return slice(rows[0] - offset, count, length);
+  const int64_t count = step == 0 ? 1 : (rows.back() - rows[0]) / step + 1;
+  return count <= most ? slice(rows[0], count, step) : rows;
 }
 
 // Joins the rows that each block has, and picks from those.

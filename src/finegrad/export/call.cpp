@@ -61,7 +61,8 @@ class CallExporter {
     for (size_t i = 0; i < request.outputs.size(); ++i) take_storage(addresses[i]);
 
     for (Id root = 0; root < plan_.roots.size(); ++root) roots_.push_back(root_values(root));
-    for (size_t i = 0; backwards_ != nullptr && i < plan_.parts.size(); ++i) attach(i);
+    for (size_t i = 0; i < plan_.parts.size(); ++i)
+      backwards_ != nullptr ? attach(i) : keep_history(plan_.parts[i]);
     for (Id i = 0; i < given_.size(); ++i) write_back(i);
     Arguments results;
     for (const CallPlan::Output& output : plan_.outputs) results.emplace_back(Name{result(output)});
@@ -81,6 +82,7 @@ class CallExporter {
     Id tensor =
         given_.emplace_back(out_.input(number, shape, input.dtype, input.layout->contiguous));
     if (backwards_ != nullptr && input.requires_grad) tensor = out_.detach(tensor);
+    if (input.requires_grad) out_.differentiate(given_.back());
     if (input.written != kNoId) tensor = out_.clone(tensor);
     storages_.push_back(add_storage(blocks_, tensor, input.layout));
     blocks_.at(storages_.back()).is_unread = input.written != kNoId && input.layout->contiguous;
@@ -134,6 +136,20 @@ class CallExporter {
   int64_t address_of(const Window& window) {
     const Statement& made = out_[window.tensor];
     return blocks_.add(Numbered::in_order({made.shape, made.dtype, window.tensor})) - window.start;
+  }
+
+  // A result that has a history without depending on any input can still start a backward pass.
+  void keep_history(const CallPlan::Part& part) {
+    for (const Id root : part.roots) {
+      Id& tensor = roots_[root].tensor;
+      if (out_.has_history(tensor)) continue;
+      const Statement& input = out_[given_[part.inputs[0]]];
+      const Id flat = out_.reshape(given_[part.inputs[0]], {numel(input.shape)});
+      const Id none = out_.subscript(flat, {Slice{.stop = 0}}, {0});
+      const DType dtype = out_[tensor].dtype;
+      const Id zero = out_.call(".sum", {Name{none}}, {}, dtype, {{"dtype", dtype}});
+      tensor = out_.call("operator.add", {Name{tensor}, Name{zero}}, out_[tensor].shape, dtype);
+    }
   }
 
   void attach(size_t number) {

@@ -8,6 +8,8 @@ namespace {
 
 // More slices than this read worse, and run slower, than a table of indices.
 constexpr size_t kFewRuns = 4;
+// Beyond two, runs that are shorter than this on average are chance.
+constexpr int64_t kShortRun = 3;
 constexpr size_t kDeepestNesting = 5;
 
 // A grid as lines along one dimension.
@@ -235,6 +237,7 @@ std::optional<Split> split_into_runs(const Walk& walk) {
       const int64_t run = lines.run(at);
       at += run == 2 && lines.run(at + 1) > 2 ? 1 : run;
     }
+    if (split.ends.size() > 2 && lines.length < kShortRun * std::ssize(split.ends)) return {};
     pieces *= split.ends.size();
     if (!best || split.ends.size() < best->ends.size()) best = std::move(split);
   }
@@ -257,7 +260,14 @@ std::optional<Split> split_by_block(const Walk& walk) {
     pieces *= split.ends.size();
     if (!first && split.ends.size() > 1) first = std::move(split);
   }
-  return pieces <= 2 * distinct + kFewRuns ? first : std::nullopt;
+  if (pieces > 2 * distinct + kFewRuns) return {};
+  // Many irregular pieces are better picked from all at once.
+  int64_t begin = 0;
+  for (const int64_t end : distinct > 2 ? first->ends : Shape()) {
+    if (Lines(walk.rest, first->dim).run(begin) < end - begin) return {};
+    begin = end;
+  }
+  return first;
 }
 
 // Neighbours among `addresses` are `unit` positions apart. False if they follow no nested loops.

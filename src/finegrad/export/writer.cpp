@@ -71,8 +71,11 @@ int64_t numel(const Shape& shape) {
 Id Writer::add(Statement statement) {
   const auto id = static_cast<Id>(statements_.size());
   Facts facts{id};
-  for_each_name(statement.arguments,
-                [&](const Id& read) { facts.may_be_strided |= may_be_strided(read); });
+  for_each_name(statement.arguments, [&](const Id& read) {
+    facts.may_be_strided |= may_be_strided(read);
+    facts.has_history |= has_history(read);
+  });
+  facts.has_history &= is_floating(statement.dtype) || statement.kind == Statement::Kind::Routine;
   facts.may_be_strided &= statement.target != "operator.matmul";
   statement.place = place;
   statements_.push_back(std::move(statement));
@@ -151,7 +154,8 @@ Id Writer::item(Id of, int64_t number, Shape shape, DType dtype) {
 
 void Writer::change(std::string target, Id of, Arguments arguments) {
   arguments.insert(arguments.begin(), Name{of});
-  const Id id = call(std::move(target), std::move(arguments), {}, DType::Bool);
+  const Id id = call(std::move(target), std::move(arguments), {}, statements_[of].dtype);
+  facts_[owner(of)].has_history = has_history(id);
   facts_[id].owner = owner(of);
   facts_[id].changes = true;
   facts_[id].is_kept = statements_[owner(of)].kind == Statement::Kind::Input;

@@ -52,6 +52,9 @@ class Writer {
   Id owner(Id id) const { return facts_[id].owner; }
   // Whether it is all of a tensor that the listing has made, each element once.
   bool is_own(Id id) const { return facts_[id].is_own; }
+  // Whether its values may come from an input that `differentiate` was given.
+  bool has_history(Id id) const { return facts_[owner(id)].has_history; }
+  void differentiate(Id input) { facts_[input].has_history = true; }
   bool may_be_strided(Id id) const { return facts_[id].may_be_strided; }
 
   // Whether all checks held; None if there were none.
@@ -63,6 +66,7 @@ class Writer {
     Id owner;
     bool is_own = true;
     bool may_be_strided = false;
+    bool has_history = false;  // of an owner
     bool is_kept = false;
     bool changes = false;    // its owner
     Id last_change = kNoId;  // of an owner
