@@ -87,18 +87,14 @@ def _build(function: Callable[..., Any], call: ExportedCall) -> fx.GraphModule:
             raise Refusal(f"it keeps a tensor in {each.origin} for its next call. {_KEEP_NO_STATE}")
         if each.is_written and each.original is not each.tensor:
             raise Refusal(f"it writes to {each.origin}, which is {each.original.dtype}")
-    if used and not draft.arguments:
-        first = next(iter(used.values()))
-        draft.anchor = lambda: draft.home_of(first.original, first.origin)
 
     reads_requires_grad = _reads_requires_grad(call)
     nodes = {i: _take(draft, each, reads_requires_grad) for i, each in used.items()}
     _require_apart(draft, list(used.values()))
     outputs = list(add_listing(draft, listing, nodes.__getitem__))
     for i, each in used.items():
-        home = draft.home_of(each.original)
-        if each.is_written and nodes[i] is not home:
-            draft.call("copy_", draft.call("detach", home), draft.call("detach", nodes[i]))
+        if each.is_written and id(each.tensor) not in draft.arguments:
+            _write_home(draft, each.tensor, nodes[i])
     for i, output in enumerate(outputs):
         if (model := call.model_of(i)) is not None:
             outputs[i] = decoded(draft, output, model.dtype)
@@ -119,6 +115,12 @@ def _take(draft: Inputs, each: _Input, reads_requires_grad: bool) -> Any:
             f"requires_grad={tensor.requires_grad}, as it was exported. Export it again.",
         )
     return node if tensor is each.tensor else encoded(draft, node, tensor.dtype)
+
+
+def _write_home(draft: Inputs, tensor: Tensor, moved: Any) -> None:
+    """A buffer that is not on the arguments' device was changed only in its copy there."""
+    pair = draft.home_of(tensor), moved
+    draft.call("copy_", *(draft.call("detach", x) if tensor.requires_grad else x for x in pair))
 
 
 def _require_apart(draft: Inputs, inputs: list[_Input]) -> None:

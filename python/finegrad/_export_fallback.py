@@ -73,7 +73,8 @@ def _add_once(draft: Draft, operation: Operation | Gradient, inputs: Sequence[An
     for i, dtype in dtypes.items():
         operands[i] = decoded(draft, operands[i], dtype)
     args, kwargs = fill(map_leaves(operation.arguments, portable), operands)
-    args = [item.build() if type(item) is Sparse else item for item in args]
+    if any(type(item) is Sparse for item in args):
+        raise Refusal(f"`{operation.name}` takes a sparse tensor. Use its indices and values.")
     if not inputs or "device" in kwargs:
         kwargs["device"] = draft.device
     results: dict[int, Any] = {}

@@ -155,7 +155,7 @@ class Inputs(Draft):
 
     def tensor_for(self, tensor: Tensor, origin: str = "") -> Any:
         home = self.home_of(tensor, origin)
-        return home if id(tensor) in self.arguments or not self.arguments else self.on_device(home)
+        return home if id(tensor) in self.arguments else self.on_device(home)
 
     def create_arg(self, value: Any) -> Any:
         if isinstance(value, tuple) and type(value) not in (tuple, torch.Size):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.resources
 import keyword
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,9 +28,10 @@ class Draft(GraphAppendingTracer):
     def __init__(self) -> None:
         super().__init__(fx.Graph())
         self.place = ""  # of the nodes being added
-        self.anchor: Callable[[], Any] = lambda: self.attribute("anchor", torch.empty(0))
+        self.anchor: Callable[[], Any] = self._add_anchor
         self._root: dict[str, Any] = {}
         self._comments: dict[str, str] = {}
+        self._tables: list[str] = []
         self._last_place = ""
         self._counts: dict[str, int] = {}
 
@@ -53,6 +53,11 @@ class Draft(GraphAppendingTracer):
     def attribute(self, name: str, tensor: Tensor) -> Any:
         return self._placed(self.create_proxy("get_attr", self._add(name, tensor), (), {}))
 
+    def table(self, tensor: Tensor) -> Any:
+        attribute = self.attribute("table", tensor)
+        self._tables.append(attribute.node.target)
+        return self.on_device(attribute)
+
     def on_device(self, tensor: Any) -> Any:
         return self.call("to", tensor, self.device)
 
@@ -66,15 +71,18 @@ class Draft(GraphAppendingTracer):
     def require_kind(self, tensor: Any, shape: Sequence[int], dtype: torch.dtype) -> None:
         self.call(torch.ops.aten._assert_tensor_metadata.default, tensor, tuple(shape), dtype=dtype)
 
-    def finish(self, result: Any, name: str = "GraphModule") -> fx.GraphModule:
+    def finish(self, result: Any) -> fx.GraphModule:
         self.graph.output(self.create_arg(result))
         self.graph.on_generate_code(lambda _: functools.partial(tidy, self._comments))
-        module = fx.GraphModule(self._root, self.graph, name)
+        module = fx.GraphModule(self._root, self.graph)
         # Tables are part of the code, so a state dict holds only what the user's module had.
-        for table in self._root:
-            if re.fullmatch(r"(table|anchor)(_\d+)?", table):
-                module.register_buffer(table, self._root[table], persistent=False)
+        for table in self._tables:
+            module.register_buffer(table, self._root[table], persistent=False)
         return module
+
+    def _add_anchor(self) -> Any:
+        """Loading a module would work out once, for good, what depends only on buffers."""
+        return self.attribute("anchor", nn.Parameter(torch.empty(0), requires_grad=False))
 
     def _add(self, name: str, value: Any) -> str:
         head, dot, rest = name.partition(".")

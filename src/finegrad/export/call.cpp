@@ -31,6 +31,11 @@ int64_t add_storage(Blocks& blocks, Id tensor, const Layout& layout) {
 Id read_tensor(Blocks& blocks, const Layout& layout, int64_t address, DType dtype,
                const std::optional<Term>& shift = {}) {
   const Walk walk = walk_of(layout, address);
+  if (layout->numel == 0 && blocks.is_tensor(address)) {
+    // No element leads to the block, whose history the tensor is to have.
+    return blocks.out.reshape(blocks.out.none_of(blocks.at(address).tensor.term.tensor),
+                              walk.shape);
+  }
   return tensor_of(blocks.out, expand(blocks.out, blocks.read(walk, dtype, shift), walk.shape));
 }
 
@@ -143,9 +148,7 @@ class CallExporter {
     for (const Id root : part.roots) {
       Id& tensor = roots_[root].tensor;
       if (out_.has_history(tensor)) continue;
-      const Statement& input = out_[given_[part.inputs[0]]];
-      const Id flat = out_.reshape(given_[part.inputs[0]], {numel(input.shape)});
-      const Id none = out_.subscript(flat, {Slice{.stop = 0}}, {0});
+      const Id none = out_.none_of(given_[part.inputs[0]]);
       const DType dtype = out_[tensor].dtype;
       const Id zero = out_.call(".sum", {Name{none}}, {}, dtype, {{"dtype", dtype}});
       tensor = out_.call("operator.add", {Name{tensor}, Name{zero}}, out_[tensor].shape, dtype);

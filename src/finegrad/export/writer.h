@@ -8,6 +8,8 @@
 
 namespace finegrad::exporting {
 
+int64_t numel(const Shape& shape);
+
 class Writer {
  public:
   // With `raises`, a check that fails raises. Otherwise `verdict` tells.
@@ -42,6 +44,10 @@ class Writer {
   Id reshape(Id of, const Shape& shape);
   Id permute(Id of, Shape order);
   Id subscript(Id of, Arguments indices, Shape shape);
+  // An empty slice.
+  Id none_of(Id of) {
+    return subscript(reshape(of, {numel(statements_[of].shape)}), {Slice{.stop = 0}}, {0});
+  }
   Id contiguous(Id of);
   Id detach(Id of) { return view(".detach", of, {}, statements_[of].shape); }
   Id clone(Id of);
@@ -82,7 +88,5 @@ class Writer {
   std::unordered_map<std::string, Id> known_;
   Arguments truths_;
 };
-
-int64_t numel(const Shape& shape);
 
 }  // namespace finegrad::exporting

@@ -137,8 +137,9 @@ Tensor find(const std::shared_ptr<const Routine>& routine, const Tensor& x,
   if (reduced.count == 0) {
     fail<IndexError>(routine->name(), ": nothing to search in shape ", x.shape());
   }
-  const NoGrad positions_have_none;
-  const Tensor rows = x.rank() == 1 ? x : as_rows(x, reduced);
+  // Positions have no gradient to stop, so this is no `detach` for `Portable` to count.
+  const Tensor values(Root::make(Ref(&x.storage())), x.layout(), x.offset());
+  const Tensor rows = x.rank() == 1 ? values : as_rows(values, reduced);
   const OutputSpec spec{rows.layout().without(rows.rank() - 1)->sizes, DType::Int64};
   return relabel(run_routine(routine, {&spec, 1}, {&rows, 1})[0], reduced.result);
 }
