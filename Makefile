@@ -41,6 +41,7 @@ bench: build .venv/bench.installed
 	$(BIN)/python -m benchmarks --full --save $(RESULTS) $(OPTIONS)
 	$(BIN)/python -m benchmarks.report $(RESULTS)
 	$(BIN)/python -m benchmarks.split
+	$(BIN)/python -m benchmarks.export
 	$(MAKE) bench-libtorch
 	$(BIN)/python -m benchmarks.dagnet
 	$(BIN)/python -m benchmarks.offloading

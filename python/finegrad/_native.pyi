@@ -173,7 +173,10 @@ class ExportedCall:
     """A function as recorded for `export`. `make_arguments` gives new ones for each run."""
 
     def __init__(
-        self, function: Callable[..., Any], make_arguments: Callable[[], tuple[Any, ...]], backups: list[tuple[Any, Any]],
+        self,
+        function: Callable[..., Any],
+        make_arguments: Callable[[], tuple[Any, ...]],
+        backups: list[tuple[Any, Any]],
     ) -> None: ...
     @property
     def arguments(self) -> tuple[Any, ...]: ...

@@ -153,7 +153,9 @@ def test_a_module_shares_its_parameters_and_buffers_by_name(wrap):
 
 def test_a_tensor_from_a_closure_gets_its_gradient_and_its_later_values():
     weight = randn(4, seed=9)
-    module = export_and_compare(lambda x: squares(x) * weight, lambda s: [randn(4, seed=s)], [weight])
+    module = export_and_compare(
+        lambda x: squares(x) * weight, lambda s: [randn(4, seed=s)], [weight]
+    )
     with torch.no_grad():
         weight.zero_()
     assert module(randn(4)).tolist() == [0] * 4
@@ -176,6 +178,25 @@ def test_a_gradient_that_was_not_exported_raises():
     module = finegrad.export(lambda x, y: Spike.apply(x * y), randn(4), randn(4, grad=False))
     with pytest.raises(AssertionError, match="`y` to have requires_grad=False"):
         module(randn(4), randn(4))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.max(0), lambda x: x[:0] * 2, lambda x: x, lambda x: (x[1:].T, x.shape)],
+)
+def test_unusual_results_keep_their_form_and_need_no_backward_graph(function):
+    module = export_and_compare(function, lambda seed: [randn(3, 4, seed=seed)])
+    x = randn(3, 4)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(module))(x), function(x))
+    assert list(module.children()) == []
+
+
+def test_a_loaded_module_without_arguments_draws_and_reads_anew():
+    scale = torch.ones(4)
+    module = pickle.loads(pickle.dumps(finegrad.export(lambda: torch.rand(4) * (scale + 1))))
+    assert not torch.equal(module(), module())
+    module.scale.fill_(-1)
+    assert module().tolist() == [0] * 4
 
 
 def test_half_precision_goes_through_pytorchs_ops():

@@ -32,7 +32,7 @@ class Samples(Dataset):
     def __getitem__(self, i):
         generator = torch.Generator().manual_seed(i)
         m = (torch.randn(600, 600, generator=generator) / 9).requires_grad_()
-        self.model.calls.zero_()
+        self.model.calls = torch.zeros(())  # spawned workers would share one
         y = self.features(m)
         total = self.model(y.view(-1, 3)[:4]).sum() + self.net(m.view(-1, 3)).mean()
         (gradient,) = torch.autograd.grad(total, m)
@@ -55,21 +55,22 @@ def two_threads():
 
 
 def check_workers(samples, expected, context="fork"):
+    """Returns whether the last sample was a replay."""
     options = {"num_workers": 2, "timeout": SECONDS, "multiprocessing_context": context}
     got = list(DataLoader(samples, batch_size=None, **options))
     torch.testing.assert_close([sample[:2] for sample in got], expected)
-    assert got[-1][2]
+    return got[-1][2]
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_workers_record_their_own_plans(expected, context):
-    check_workers(Samples(finegrad.jit), expected, context)
+    assert check_workers(Samples(finegrad.jit), expected, context)
 
 
 def test_workers_replay_the_plans_of_a_parent_that_used_threads(expected, two_threads):
     samples = Samples(finegrad.jit)
     assert [samples[i][2] for i in range(4)][-1]
-    check_workers(samples, expected)
+    assert check_workers(samples, expected)
     torch.testing.assert_close(samples[0][:2], expected[0])
 
 
@@ -87,16 +88,16 @@ def test_workers_forked_while_another_thread_is_inside_a_call(expected):
     thread.start()
     entered.wait(SECONDS)
     try:
-        check_workers(Samples(finegrad.jit), expected)
+        assert check_workers(Samples(finegrad.jit), expected)
     finally:
         done.set()
         thread.join()
 
 
-def test_workers_forked_inside_a_call(expected):
+def test_workers_forked_inside_a_call_are_part_of_it(expected):
     @finegrad.jit
     def epoch(x):
-        check_workers(samples, expected)
+        assert not check_workers(samples, expected)
         return x * 2
 
     samples = Samples(finegrad.jit)
