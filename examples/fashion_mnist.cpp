@@ -71,9 +71,7 @@ Tensor cut_planes(const Tensor& x) {
       [loop = fg::SpanLoop<float>("grid cut", cut_plane)](const Tensors& in, Tensors&) {
         return loop(in, {in[0].shape()});
       },
-      [](const fg::FunctionContext& context) {
-        return Tensors{context.grads[0]};
-      });
+      [](const fg::FunctionContext& context) { return Tensors{context.grads[0]}; });
   return fg::map(cut, 2, {x})[0];
 }
 
