@@ -17,14 +17,19 @@ from finegrad._split_values import argument_names
 
 Gradients = tuple[Any, ...]
 
+_LEFT_OUT: Any = ...
+
 
 class Passes:
     """The passes of one module or function. Print it for their programs."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        self._start(function)
+
+    def _start(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._jitted = Jitted(function, replay=False, check=False)
-        self._known = Found([], [], [])
+        self._known = Found([], [], [], [])
         self._programs: object = None
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Saved]:
@@ -33,17 +38,28 @@ class Passes:
             raise RuntimeError("forward: inference mode keeps no gradients. Call the module.")
         return _native.split_forward(self, args, kwargs)
 
-    def backward_input(self, saved: Saved, /, *grad_out: Any) -> Gradients:
+    def backward_input(self, saved: Saved, grad_out: Any = _LEFT_OUT, *more: Any) -> Gradients:
         """The gradient of each argument of `forward`, or None. `grad_out` is like its result."""
-        return _native.split_backward_input(saved, grad_out)[0]
+        given = () if grad_out is _LEFT_OUT else (grad_out, *more)
+        return _native.split_backward_input(saved, given)[0]
 
-    def backward_weight(self, saved: Saved, /) -> dict[str, Tensor]:
+    def backward_weight(self, saved: Saved) -> dict[str, Tensor]:
         """The gradient of each weight that one reaches, at any time after `backward_input`."""
         return _native.split_backward_weight(saved, ())[1]
 
-    def backward(self, saved: Saved, /, *grad_out: Any) -> tuple[Gradients, dict[str, Tensor]]:
+    def backward(
+        self, saved: Saved, grad_out: Any = _LEFT_OUT, *more: Any
+    ) -> tuple[Gradients, dict[str, Tensor]]:
         """Both halves at once."""
-        return _native.split_backward(saved, grad_out)
+        return _native.split_backward(saved, () if grad_out is _LEFT_OUT else (grad_out, *more))
+
+    # A copy starts afresh, as that of a decorated function does.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"function": self._function}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start(state["function"])
 
     def __repr__(self) -> str:
         if self._programs is None:
@@ -61,16 +77,16 @@ class Passes:
         return found
 
     def _name_sources(
-        self, arguments: list[Any], used: list[Tensor], *call: Any
+        self, arguments: list[Any], used: list[Tensor], structures: Any, *call: Any
     ) -> tuple[list[Any], list[str]]:
         passed = {id(argument) for argument in arguments}
         others = [tensor for tensor in used if id(tensor) not in passed]
         names = find_names(self._function, others, *call).names
-        return arguments + others, argument_names(self._function, *call) + names
+        return arguments + others, argument_names(self._function, structures, *call) + names
 
-    def _describe_graph(self, graph: Graph, *call: Any) -> str:
+    def _describe_graph(self, graph: Graph, structures: Any, *call: Any) -> str:
         names = find_names(self._function, graph.weights, *call).names
-        return graph.describe(argument_names(self._function, *call), names)
+        return graph.describe(argument_names(self._function, structures, *call), names)
 
 
 def split(function: Callable[..., Any], /) -> Passes:

@@ -31,7 +31,8 @@ class Graph:
 
     def __init__(self, outputs: list[Any], arguments: list[Any]) -> None:
         self._roots = [get_gradient_edge(x) if has_history(x) else None for x in outputs]
-        self._arguments = arguments
+        # One that is no leaf required no gradient, until the body wrote to it.
+        self._arguments = [x if has_history(x) and x.is_leaf else None for x in arguments]
         self._nodes = _operands_first([root.node for root in self._roots if root is not None])
         passed = {id(argument) for argument in arguments}
         leaves = [node.variable for node in self._nodes if _is_leaf(node)]
@@ -125,7 +126,7 @@ class Graph:
         return "\n".join("\n    ".join([f"{head}:", *lines]) for head, lines in programs.items())
 
     def _inputs(self) -> list[Tensor]:
-        return [argument for argument in self._arguments if has_history(argument)]
+        return [argument for argument in self._arguments if argument is not None]
 
     def _start(self, seeds: list[Tensor | None]) -> tuple[list[Any], list[Tensor]]:
         """PyTorch may hand a seed on as a gradient, so it gets copies."""
@@ -142,6 +143,8 @@ class Graph:
                 owner = node if _SEPARABLE.fullmatch(node.name()) else None
             else:
                 owner = owners[node]
+            if owner is not None and _is_recomputed(node):
+                sharing.add(owner)
             for operand in _operands(node):
                 if operand not in self._early and owners.setdefault(operand, owner) is not owner:
                     sharing.update((owner, owners[operand]))
@@ -211,6 +214,12 @@ def _saved_by(node: Node) -> Iterator[Any]:
     for name in _saved_names(node.__class__):
         saved = getattr(node, name)
         yield from saved if isinstance(saved, tuple) else (saved,)
+
+
+def _is_recomputed(node: Node) -> bool:
+    """A checkpoint runs its forward again for each pass through one of its nodes."""
+    homes = (getattr(saved.unpack_hook, "__module__", None) for saved in _saved_by(node))
+    return "torch.utils.checkpoint" in homes
 
 
 def _free(nodes: Iterator[Node]) -> None:

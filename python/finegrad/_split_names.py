@@ -23,6 +23,8 @@ class Found(NamedTuple):
     names: list[str]
     links: list[Link] | None
     """The names hold for as long as these do. None if they depend on the call."""
+    order: list[int]
+    """Of the positions, as in `named_parameters`."""
 
 
 def find_names(
@@ -37,7 +39,9 @@ def find_names(
     is_lasting = not missing
     names |= _search({f"args.{i}": value for i, value in enumerate(args)} | kwargs, missing)[0]
     distinct = _distinct([names.get(id(tensor), "tensor") for tensor in tensors])
-    return Found(tensors, distinct, links if is_lasting else None)
+    ranks = {key: rank for rank, key in enumerate(names)}
+    order = sorted(range(len(tensors)), key=lambda i: ranks.get(id(tensors[i]), len(ranks)))
+    return Found(tensors, distinct, links if is_lasting else None, order)
 
 
 def _distinct(names: list[str]) -> list[str]:

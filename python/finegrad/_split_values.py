@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from finegrad import _split_trees as trees
 from finegrad import _torch
+from finegrad._split_trees import LEAF, Substitution, Tree
 
-# None for the usual ones, which need no pytree: one tensor as a result, and flat arguments.
-Structure = pytree.TreeSpec | None
+# None for the usual ones, which need no tree: one tensor as a result, and flat arguments.
+Structure = Tree | None
 # The shape, dtype and device of an output; None for one that is not a tensor.
 Kind = tuple[torch.Size, torch.dtype, torch.device] | None
 
@@ -54,40 +54,56 @@ def without_history(result: Any, outputs: list[Any], structure: Structure) -> An
     if structure is None:
         return result.detach()
     detached = [out.detach() if has_history(out) else out for out in outputs]
-    return pytree.tree_unflatten(detached, structure)
+    return structure.filled(detached)
 
 
-def by_argument(gradients: list[Any], structure: pytree.TreeSpec) -> Any:
-    return pytree.tree_unflatten(gradients, structure)
+def by_argument(gradients: list[Any], structures: list[Tree]) -> list[Any]:
+    rest = iter(gradients)
+    return [structure.filled(rest) for structure in structures]
+
+
+def after_hooks(weight: Tensor, gradient: Tensor) -> Tensor:
+    with torch.inference_mode(False), torch.enable_grad():
+        return torch.autograd.grad(weight.view_as(weight), weight, gradient)[0]
 
 
 def _new_leaf(value: Any) -> Any:
-    return value.detach().requires_grad_() if has_history(value) else value
+    if not has_history(value):
+        return value
+    leaf = value.detach().requires_grad_()
+    vars(leaf).update(vars(value) | vars(leaf))
+    return leaf
 
 
-def flatten(result: Any) -> tuple[list[Any], Structure, list[Kind]]:
-    outputs, structure = pytree.tree_flatten(result)
+def flatten(result: Any) -> tuple[list[Any], Tree, list[Kind]]:
+    outputs: list[Any] = []
+    structure = trees.flatten(result, outputs)
     kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in outputs]
     return outputs, structure, kinds
 
 
 def cut(
     args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[list[Any], Structure, tuple[Any, ...], dict[str, Any]]:
-    """The call's leaves, their structure, and the call with new ones where a gradient ends."""
-    leaves, values = [], []
+) -> tuple[list[Any], list[Tree], tuple[Any, ...], dict[str, Any], Substitution]:
+    """The call's leaves, their structures, and the call with new ones where a gradient ends."""
+    leaves, structures, values = [], [], []
+    substitution = Substitution()
     for value in (*args, *kwargs.values()):
-        old, structure = pytree.tree_flatten(value)
+        old: list[Any] = []
+        structure = trees.flatten(value, old)
         new = [_new_leaf(leaf) for leaf in old]
         leaves += new
-        is_same = all(a is b for a, b in zip(old, new, strict=True))
-        values.append(value if is_same else pytree.tree_unflatten(new, structure))
+        structures.append(structure)
+        values.append(substitution.apply(value, structure, iter(new)))
     named = dict(zip(kwargs, values[len(args) :], strict=True))
-    return leaves, pytree.tree_structure(values), tuple(values[: len(args)]), named
+    return leaves, structures, tuple(values[: len(args)]), named, substitution
 
 
 def argument_names(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Callable[..., Any],
+    structures: list[Tree] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> list[str]:
     """One for each leaf of the call."""
     try:
@@ -95,55 +111,62 @@ def argument_names(
         known = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     except ValueError:  # PyTorch's own functions have no signature
         known = []
-    names = itertools.chain(known, (f"x{i}" for i in itertools.count(len(known))))
-    return [
-        name + pytree.keystr(path)
-        for name, value in (*zip(names, args, strict=False), *kwargs.items())
-        for path, _ in pytree.tree_leaves_with_path(value)
-    ]
+    names = [*known, *(f"x{i}" for i in range(len(known), len(args)))][: len(args)] + list(kwargs)
+    pairs = zip(names, structures or [LEAF] * len(names), strict=True)
+    return [name + path for name, structure in pairs for path in structure.paths()]
 
 
 def seeds_for(
     step: str, grad_out: tuple[Any, ...], structure: Structure, kinds: list[Kind]
 ) -> list[Tensor | None]:
     """A gradient or None for each output."""
+    only = kinds[0] if len(kinds) == 1 else None
+    given = grad_out[0] if len(grad_out) == 1 else grad_out or None
+    if given is None and only is not None and only[0].numel() == 1:
+        return [torch.ones(only[0], dtype=only[1], device=only[2])]
     if not grad_out:
-        kind = kinds[0] if len(kinds) == 1 else None
-        if kind is None or kind[0].numel() != 1:
-            raise TypeError(f"{step}: expected a gradient, as the result is not one number.")
-        return [torch.ones(kind[0], dtype=kind[1], device=kind[2])]
-    given = grad_out[0] if len(grad_out) == 1 else grad_out
-    seeds = _up_to(step, structure or pytree.tree_structure(0), given)
+        raise TypeError(f"{step}: expected a gradient, as the result is not one number.")
+    seeds = _up_to(step, structure or LEAF, given)
     return [_fitted(step, i, seed, kinds[i]) for i, seed in enumerate(seeds)]
 
 
-def _up_to(step: str, structure: pytree.TreeSpec, given: Any) -> list[Any]:
-    """The leaves of `given`, in which None may stand for any part, and a list for a tuple."""
+def _up_to(step: str, structure: Tree, given: Any) -> list[Any]:
+    """The leaves of `given`, in which None may stand for any part, and a list for any container."""
     if given is None:
-        return [None] * structure.num_leaves
-    if structure.is_leaf():
-        return list(given) if isinstance(given, (tuple, list)) and len(given) == 1 else [given]
-    children = structure.children()
-    model = pytree.tree_unflatten(range(structure.num_leaves), structure)
-    if isinstance(model, dict) and isinstance(given, dict) and given.keys() <= model.keys():
-        parts = [given.get(key) for key in model]
-    elif isinstance(given, (tuple, list)) and len(given) == len(children):
+        return [None] * structure.size
+    is_sequence = isinstance(given, (tuple, list))
+    if structure is LEAF:
+        return list(given) if type(given) in (tuple, list) and len(given) == 1 else [given]
+    children = structure.children
+    held = trees.members(given)
+    if is_sequence and len(given) == len(children):
         parts = list(given)
+    elif not is_sequence and held is not None and held.keys() <= children.keys():
+        parts = [held.get(key) for key in children]
     elif len(children) == 1 and isinstance(given, Tensor):
         parts = [given]
     else:
-        shown = pytree.tree_unflatten(["gradient"] * structure.num_leaves, structure)
-        raise ValueError(f"{step}: expected gradients like the result, {shown}, or None for some.")
-    return [leaf for pair in zip(children, parts, strict=True) for leaf in _up_to(step, *pair)]
+        shown = ", ".join(f"out{path}" for path in structure.paths())
+        raise ValueError(f"{step}: expected gradients like the result ({shown}), or None for some.")
+    pairs = zip(children.values(), parts, strict=True)
+    return [leaf for pair in pairs for leaf in _up_to(step, *pair)]
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it cannot be meant as a gradient."""
+    held = trees.members(value)
+    if held is None:
+        return value is None or isinstance(value, (int, float, str))
+    return all(map(_is_plain, held.values()))
 
 
 def _fitted(step: str, position: int, seed: Any, kind: Kind) -> Tensor | None:
-    if seed is None:
+    if seed is None or (kind is None and _is_plain(seed)):
         return None
     if kind is None:
         raise TypeError(
             f"{step}: output {position} is not a tensor, so its gradient must be None. "
-            "Return tensors in tuples, lists or dictionaries."
+            "Return tensors in tuples, lists, dictionaries or dataclasses."
         )
     if not isinstance(seed, Tensor):
         raise TypeError(f"{step}: expected a tensor or None as a gradient, got {seed!r}.")

@@ -17,8 +17,11 @@ bool find_natives(Call& call, PyObject* object, std::vector<NativeTensor*>& foun
     }
     return call.import(unwrapped(object)) != nullptr;
   }
-  if (!is_container(object) || depth == 0) return is_plain_value(object);
-  const nb::object items = PyDict_Check(object) ? own(PyDict_Values(object)) : nb::borrow(object);
+  if (is_plain_value(object) || depth == 0) return is_plain_value(object);
+  static const nb::handle trees = nb::module_::import_("finegrad._split_trees").release();
+  const nb::object items =
+      is_list_or_tuple(object) ? nb::borrow(object) : trees.attr("member_list")(nb::handle(object));
+  if (items.is_none()) return false;
   return std::ranges::all_of(items_of(items.ptr()), [&](PyObject* item) {
     return find_natives(call, item, found, depth - 1);
   });
@@ -31,12 +34,15 @@ bool is_whole_history(State& state) {
   const Quiet quiet;
   return std::ranges::all_of(state.imports.all(), [](const Import& import) {
     if (!nb::getattr(import.real, FINEGRAD_NAME("is_cpu")).is(Py_True)) return false;
-    return !import.source || (!import.source->snapshot &&
-                              !is_true(nb::getattr(import.real, FINEGRAD_NAME("_backward_hooks"))));
+    return !import.source || (!import.source->snapshot && !has_hooks(import.real));
   });
 }
 
 }  // namespace
+
+bool has_hooks(nb::handle real) {
+  return is_true(nb::getattr(real, FINEGRAD_NAME("_backward_hooks")));
+}
 
 void Capture::begin(State& state) {
   state.capture = this;

@@ -14,6 +14,8 @@ inline bool is_plain_value(PyObject* object) {
          PyUnicode_Check(object);
 }
 
+bool has_hooks(nb::handle real);
+
 struct Capture {
   // A tensor as Python holds it, and what it was on the tape.
   struct Taken {

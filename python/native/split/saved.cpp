@@ -16,15 +16,17 @@ nb::handle split_values() {
   return module;
 }
 
-void SavedCall::set_weights(nb::list tensors, nb::object their_names) {
-  weights_ = std::move(tensors);
-  names_ = std::move(their_names);
+void SavedCall::set_weights(nb::handle found) {
+  weights_ = found[0];
+  names_ = found[1];
+  order_ = found[3];
   for (const nb::handle weight : weights_) stamps_.push_back(stamp_of(weight));
 }
 
 void SavedCall::require_same_weights(Pass pass) const {
-  for (size_t i = 0; i < stamps_.size(); ++i) {
-    if (stamp_of(weights_[i]) != stamps_[i])
+  const nb::object weights = weights_;  // another thread may spend this
+  for (size_t i = 0; weights && i < stamps_.size(); ++i) {
+    if (stamp_of(weights[i]) != stamps_[i])
       fail_for_changed_weight(name_of(pass), nb::str(names_[i]).c_str());
   }
 }
@@ -35,6 +37,20 @@ nb::object SavedCall::seeds_for(Pass pass, const nb::tuple& grad_out) const {
     if (seed && tuple_of(seed->layout->sizes).equal(kinds[0][0])) return grad_out;
   }
   return split_values().attr("seeds_for")(name_of(pass), grad_out, outputs, kinds);
+}
+
+// A tape is taken only if no weight has a hook, but one may have been added since.
+nb::dict SavedCall::by_name(nb::handle gradients, nb::handle weights, bool runs_hooks) const {
+  nb::dict named;
+  for (const nb::handle position : order_) {
+    const auto i = nb::cast<size_t>(position);
+    nb::object gradient = gradients[i];
+    if (gradient.is_none()) continue;
+    if (runs_hooks && has_hooks(weights[i]))
+      gradient = split_values().attr("after_hooks")(weights[i], gradient);
+    named[nb::object(names_[i])] = gradient;
+  }
+  return named;
 }
 
 nb::tuple SavedCall::run(Pass pass, const nb::tuple& grad_out) {
@@ -48,6 +64,7 @@ nb::tuple SavedCall::run(Pass pass, const nb::tuple& grad_out) {
   expect_stage(name_of(pass), std::exchange(stage, SplitStage::Spent), expected);
   std::unique_ptr<Tape> own_tape = std::move(tape);
   nb::object own_graph = std::move(graph);
+  const nb::object weights = pass == Pass::Input ? weights_ : std::exchange(weights_, {});
   const nb::object found =
       own_tape ? own_tape->run(pass, seeds) : own_graph.attr(name_of(pass))(seeds);
   if (pass == Pass::Input) {
@@ -59,13 +76,8 @@ nb::tuple SavedCall::run(Pass pass, const nb::tuple& grad_out) {
   nb::object of_arguments = found[0];
   if (pass != Pass::Weight && !arguments.is_none())
     of_arguments = split_values().attr("by_argument")(of_arguments, arguments);
-  nb::dict of_weights;
-  size_t next = 0;
-  for (const nb::handle gradient : found[1]) {
-    if (!gradient.is_none()) of_weights[nb::object(names_[next])] = gradient;
-    ++next;
-  }
-  return nb::make_tuple(nb::tuple(of_arguments), of_weights);
+  if (pass == Pass::Input) return nb::make_tuple(nb::tuple(of_arguments));
+  return nb::make_tuple(nb::tuple(of_arguments), by_name(found[1], weights, own_tape != nullptr));
 }
 
 nb::object SavedCall::tensors() const {

@@ -9,8 +9,8 @@ namespace finegrad::python {
 nb::handle split_values();
 
 struct SavedCall {
-  // Notes what the weights hold now.
-  void set_weights(nb::list tensors, nb::object their_names);
+  // Notes what the weights hold now. `found` is their `_split_names.Found`.
+  void set_weights(nb::handle found);
   // The arguments' gradients in their structure, and the weights' by name.
   nb::tuple run(Pass pass, const nb::tuple& grad_out);
   nb::object tensors() const;
@@ -26,9 +26,9 @@ struct SavedCall {
  private:
   void require_same_weights(Pass pass) const;
   nb::object seeds_for(Pass pass, const nb::tuple& grad_out) const;
+  nb::dict by_name(nb::handle gradients, nb::handle weights, bool runs_hooks) const;
 
-  nb::list weights_;
-  nb::object names_;
+  nb::object weights_, names_, order_;
   std::vector<uint64_t> stamps_;
 };
 

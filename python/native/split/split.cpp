@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 
 #include "finegrad/split/programs.h"
+#include "native/call/state.h"
 #include "native/replay/runner.h"
 #include "native/split/saved.h"
 
@@ -15,9 +16,26 @@ bool has_history(PyObject* value) {
   return is_real(value) && nb::getattr(value, FINEGRAD_NAME("requires_grad")).is(Py_True);
 }
 
+bool is_flat(PyObject* value) {
+  if (!is_real(value)) return is_plain_value(value);
+  return !is_true(own(PyObject_GenericGetDict(value, nullptr)));
+}
+
+// A pass is no part of the tape or the plan of a decorated function that runs it.
+class OutsideCall {
+ public:
+  explicit OutsideCall(std::initializer_list<PyObject*> operands) {
+    if (Call::current() == nullptr) return;
+    hand_over_for("it runs a split pass", {operands.begin(), operands.size()});
+    in_pytorch_.emplace();
+  }
+
+ private:
+  std::optional<InPyTorch> in_pytorch_;
+};
+
 // As `_split_values.cut`, which a flat call can do without.
 nb::tuple cut(const nb::tuple& args, const nb::dict& kwargs) {
-  const auto is_flat = [](PyObject* value) { return is_real(value) || is_plain_value(value); };
   if (!kwargs.empty() || !std::ranges::all_of(items_of(args.ptr()), is_flat))
     return nb::tuple(split_values().attr("cut")(args, kwargs));
   nb::list leaves;
@@ -27,7 +45,7 @@ nb::tuple cut(const nb::tuple& args, const nb::dict& kwargs) {
                                        FINEGRAD_NAME("requires_grad_"))
                          : nb::borrow(value));
   }
-  return nb::make_tuple(leaves, nb::none(), nb::tuple(leaves), kwargs);
+  return nb::make_tuple(leaves, nb::none(), nb::tuple(leaves), kwargs, nb::none());
 }
 
 nb::object call_into(Capture& capture, nb::handle runner, const Invocation& invocation) {
@@ -86,15 +104,16 @@ Programs programs_of(Capture& capture, nb::handle outputs, nb::handle sources, n
 
 nb::object describe(nb::handle passes, Capture& capture, const SavedCall& saved, nb::handle outputs,
                     const nb::tuple& call) {
-  if (saved.graph) return passes.attr("_describe_graph")(saved.graph, call[2], call[3]);
+  if (saved.graph) return passes.attr("_describe_graph")(saved.graph, call[1], call[2], call[3]);
   nb::list used;
   for (const Capture::Taken& taken : capture.imports) used.append(taken.object);
-  const nb::object named = passes.attr("_name_sources")(call[0], used, call[2], call[3]);
+  const nb::object named = passes.attr("_name_sources")(call[0], used, call[1], call[2], call[3]);
   return nb::cast(programs_of(capture, outputs, nb::object(named[0]), nb::object(named[1]),
                               nb::len(nb::handle(call[0].ptr()))));
 }
 
 nb::tuple forward(nb::handle passes, const nb::tuple& args, const nb::dict& kwargs) {
+  const OutsideCall outside({args.ptr(), kwargs.ptr()});
   const nb::tuple call = cut(args, kwargs);
   const nb::object arguments = call[0];
   const nb::object jitted = passes.attr(FINEGRAD_NAME("_jitted"));
@@ -103,6 +122,7 @@ nb::tuple forward(nb::handle passes, const nb::tuple& args, const nb::dict& kwar
   Capture capture;
   capture.wants_listing = passes.attr(FINEGRAD_NAME("_programs")).is_none();
   nb::object result = call_into(capture, runner, {function, call[2].ptr(), call[3].ptr()});
+  if (!call[4].is_none()) call[4].attr("pass_back")();
 
   SavedCall saved;
   saved.arguments = call[1];
@@ -117,7 +137,7 @@ nb::tuple forward(nb::handle passes, const nb::tuple& args, const nb::dict& kwar
   const nb::list weights = saved.tape ? saved.tape->weights : nb::list(saved.graph.attr("weights"));
   nb::object known = passes.attr(FINEGRAD_NAME("_known"));
   if (!is_current(known, weights)) known = passes.attr("_name_weights")(weights, call[2], call[3]);
-  saved.set_weights(weights, known[1]);
+  saved.set_weights(known);
 
   if (capture.wants_listing)
     passes.attr("_programs") = describe(passes, capture, saved, outputs, call);
@@ -131,6 +151,7 @@ nb::tuple backward(nb::handle saved, const nb::tuple& grad_out) {
     fail<TypeError>(name_of(kPass), ": expected the `saved` of forward, got ",
                     Py_TYPE(saved.ptr())->tp_name);
   }
+  const OutsideCall outside({grad_out.ptr()});
   return nb::cast<SavedCall&>(saved).run(kPass, grad_out);
 }
 

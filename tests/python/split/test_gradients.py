@@ -1,6 +1,8 @@
 """Split passes give autograd's gradients, whichever way a call runs."""
 
+import copy
 import functools
+import pickle
 import random
 
 import pytest
@@ -239,6 +241,71 @@ def test_a_decorated_module_is_split_as_the_plain_one(disabled, monkeypatch):
     module = mlp()
     passes = finegrad.split(finegrad.jit(module))
     check(passes, module, dict(module.named_parameters()), [leaf(2, 5)], in_halves)
+
+
+@both_ways
+def test_a_hook_that_is_added_after_forward_is_called(backward):
+    module = Lambda(lambda self, x: x * self.scale)
+    passes, x = finegrad.split(module), leaf(5)
+    _, saved = passes.forward(x)
+    module.scale.register_hook(lambda g: g * 3)
+    assert_close(backward(passes, saved, torch.ones(5))[1], {"scale": 3 * x})
+
+
+def test_none_is_the_gradient_of_a_loss():
+    passes, x = finegrad.split(lambda x: (x * x).sum()), leaf(3)
+    assert_close(passes.backward_input(saved=passes.forward(x)[1], grad_out=None), (2 * x,))
+
+
+@pytest.mark.parametrize("inside", ["forward", "backward", "both", "a custom function"])
+def test_passes_run_inside_a_decorated_function(inside):
+    module = mlp()
+    passes, weights = finegrad.split(module), dict(module.named_parameters())
+
+    def forward(x):
+        return passes.forward(x * 1)[1]
+
+    def backward(saved, seed):
+        return in_halves(passes, saved, seed * 1)
+
+    def both(x, seed):
+        return backward(forward(x), seed)
+
+    found = []
+
+    class Step(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            out, ctx.passed = passes.forward(x)
+            return out
+
+        @staticmethod
+        def backward(ctx, g):
+            of_inputs, of_weights = backward(ctx.passed, g)
+            found.append(of_weights)
+            return of_inputs
+
+    stepped, first, second = map(finegrad.jit, (lambda x: Step.apply(x), forward, backward))
+    step = {
+        "forward": lambda x, seed: backward(first(x), seed),
+        "backward": lambda x, seed: second(forward(x), seed),
+        "both": finegrad.jit(both),
+        "a custom function": lambda x, g: (torch.autograd.grad(stepped(x), x, g), found.pop()),
+    }[inside]
+    for _ in range(5):
+        x = leaf(2, 5)
+        _, seed, expected = expected_of(module, weights, [x])
+        assert_close(step(x, seed), expected)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_module_has_passes_of_its_own(copied):
+    module = mlp()
+    module.passes = finegrad.split(module)
+    module.passes.forward(leaf(2, 5))
+    twin = copied(module)
+    twin[0].reset_parameters()
+    check(twin.passes, twin, dict(twin.named_parameters()), [leaf(2, 5)], in_halves)
 
 
 def test_buffers_are_updated_once():

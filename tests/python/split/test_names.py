@@ -41,6 +41,14 @@ def test_methods_partial_functions_and_modules_passed_in():
     assert gradients_of(finegrad.split(apply), x, net=module).keys() == prefixed
 
 
+def test_gradients_are_in_the_order_of_the_parameters():
+    module = mlp()
+    passes = finegrad.split(lambda x: module[2].bias.sum() * module(x))
+    assert list(gradients_of(passes, leaf(5))) == [
+        name for name, _ in module.named_parameters("module")
+    ]
+
+
 def test_names_follow_layers_that_change_places():
     module, x = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5)), leaf(5)
     passes = finegrad.split(module)

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import finegrad
@@ -104,6 +105,25 @@ def test_pytorchs_own_graph_is_halved_too():
     count(passes.backward_weight, saved)
     assert flops[0] == flops[1] == flops[2] > 0
     assert "grad(0.weight), grad(0.bias) += Convolution" in program(passes, "backward_weight")
+
+
+def test_a_checkpoint_is_recomputed_once():
+    module, runs = mlp(), []
+    module[0].register_forward_hook(lambda *_: runs.append(1))
+    passes = finegrad.split(lambda x: checkpoint(module, x, use_reentrant=False))
+    out, saved = passes.forward(leaf(4, 5))
+    assert len(in_halves(passes, saved, out)[1]) == 6
+    assert len(runs) == 2
+
+
+def test_a_spent_saved_holds_no_weight():
+    module = mlp()
+    passes, weight = finegrad.split(module), weakref.ref(module[0].weight)
+    out, saved = passes.forward(leaf(4, 5))
+    passes.backward(saved, out)
+    del module, passes
+    gc.collect()
+    assert weight() is None
 
 
 def held(saved):
