@@ -1,6 +1,7 @@
 """Measures DagNet against its targets: `python -m benchmarks.dagnet`."""
 
 import argparse
+import functools
 import multiprocessing
 import random
 import resource
@@ -101,23 +102,31 @@ def in_python(seconds: float) -> Iterator[Row]:
     yield faster("Python, batch 32: the loop over edges", *in_turns(2 * seconds, loop, own), 400)
 
 
+def activate_on(
+    samples: list[list[float]], network: neat.nn.FeedForwardNetwork
+) -> list[list[float]]:
+    return [network.activate(sample) for sample in samples]
+
+
 @torch.no_grad()
 def beside_neat(seconds: float) -> Iterator[Row]:
-    config = genomes.configure(30)
-    x = torch.randn(SAMPLES, config.genome_config.num_inputs)
-    samples = x.tolist()
-    for generations in (1, 30, 100):
+    for n_inputs, n_outputs, generations in (
+        (2, 1, 1),
+        (2, 1, 8),
+        (8, 4, 1),
+        (8, 4, 30),
+        (8, 4, 100),
+    ):
+        config = genomes.configure(30, num_inputs=n_inputs, num_outputs=n_outputs)
+        x = torch.randn(SAMPLES, n_inputs)
         population = genomes.evolve(config, generations)
         theirs = [neat.nn.FeedForwardNetwork.create(genome, config) for genome in population]
         nets = [DagNet.from_neat(network) for network in theirs]
-
-        def activate(network: neat.nn.FeedForwardNetwork = theirs[0]) -> list[list[float]]:
-            return [network.activate(sample) for sample in samples]
-
-        torch.testing.assert_close(nets[0](x), torch.tensor(activate()), rtol=1e-3, atol=1e-4)
+        activate = functools.partial(activate_on, x.tolist())
+        first = functools.partial(activate, theirs[0]), functools.partial(nets[0], x)
+        torch.testing.assert_close(torch.tensor(first[0]()), first[1](), rtol=1e-3, atol=1e-4)
         size = f"{nets[0].n_units} units and {nets[0].n_edges} edges"
-        times = in_turns(seconds, activate, lambda net=nets[0]: net(x))
-        yield faster(f"Forward, {size}: neat-python", *times, 200)
+        yield faster(f"Forward, {size}: neat-python", *in_turns(seconds, *first), 200)
     times = in_turns(
         seconds, lambda: list(map(activate, theirs)), lambda: DagNet.population(nets, x)
     )

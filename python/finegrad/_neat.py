@@ -171,6 +171,8 @@ _KINDS: dict[str, Any] = {
 
 
 def _checked(value: Any, kind: str, place: str) -> Any:
+    if kind == "an integer" and isinstance(value, float) and value.is_integer():
+        return int(value)
     fits = isinstance(value, _KINDS[kind]) and isinstance(value, bool) == (_KINDS[kind] is bool)
     if not fits or (kind == "a finite number" and not abs(value) <= sys.float_info.max):
         raise ValueError(f"from_neat: expected {kind} for {place}, got {value!r:.60}.")

@@ -165,7 +165,7 @@ class Builder {
 
   [[noreturn]] void report_cycle(int32_t met) const {
     Numbers cycle(path_.rbegin(), std::find(path_.rbegin(), path_.rend(), met) + 1);
-    std::ranges::rotate(cycle, std::ranges::min_element(cycle));
+    std::rotate(cycle.begin(), std::ranges::min_element(cycle), cycle.end());
     std::string text;
     for (size_t i = 0; i < std::min(cycle.size(), kLongestCycleShown); ++i) {
       text += name(cycle[i]) + " -> ";

@@ -195,6 +195,7 @@ def test_a_custom_function_is_refused_by_name(genome, config, kind):
 def test_a_file_reads_the_same_however_it_was_saved(export, tmp_path):
     expected = imported(export)(X)
     export["nodes"].reverse()
+    export["connections"][0]["to"] *= 1.0
     export["connections"].append({"from": 0, "to": 0, "weight": 1, "enabled": False})
     text = json.dumps(export, indent="\t", sort_keys=True).replace("\n", "\r\n")
     for content in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16")):
