@@ -55,7 +55,7 @@ struct Neurons {
   const double* gains;
   const Formula<T>* activation;  // null for the identity
   const T* weight;
-  T* totals;              // the same as `values` if no gradient reads them
+  T* totals;  // the same as `values` if no gradient reads them
   T* values;
 };
 

@@ -86,7 +86,7 @@ def assert_like_loop(net, x, run=None, all_units=False, **tolerances):
 
 
 def wide_net(n_units=6000, fan_in=40):
-    """Three levels that are each worth several threads."""
+    """Levels that are each worth several threads."""
     torch.manual_seed(0)
     targets = torch.arange(200, n_units).repeat_interleave(fan_in)
     limits = torch.where(targets < 3000, 200, 3000)

@@ -12,6 +12,7 @@ from finegrad import DagNet, _dag_levels, _native
 from .networks import (
     ACTIVATIONS,
     AGGREGATIONS,
+    BOUNDED,
     assert_like_loop,
     batch,
     by_edges,
@@ -80,6 +81,21 @@ def test_each_activation_is_pytorchs_function(simd_target, dtype):
         alone = DagNet(1, 1, [(0, 1)], output_activation=name, weight=1.0, dtype=dtype)
         found = with_gradients(alone(x)[:, 0], x)
         torch.testing.assert_close(found, expected, rtol=2e-5, atol=1e-5, msg=name)
+
+
+@pytest.mark.parametrize("size", [1, 32])
+def test_the_float32_tanh_is_close_and_stays_within_one(simd_target, size):
+    special = torch.tensor([math.nan, math.inf, 3e38, 1e20, 9.5, 0.0])
+    x = torch.cat([special, torch.logspace(-30, 0, 4000), torch.linspace(0, 10, 60_000 - 6)])
+    x = torch.cat([x, -x]).view(size, -1)
+    count = x.shape[1]
+    edges = torch.stack([torch.arange(count), torch.arange(count) + count], 1)
+    found = DagNet(count, count, edges, output_activation="tanh", weight=1.0)(x).detach()
+    expected = x.double().tanh()
+    spacing = 2.0 ** (expected.abs().log2().floor() - 23)
+    assert torch.equal(found.isnan(), x.isnan())
+    assert not ((found - expected).abs() > 6 * spacing).any()
+    assert not (found.abs() > 1).any()
 
 
 def test_the_levels_know_every_activation():
@@ -177,6 +193,28 @@ def test_the_bits_do_not_depend_on_the_threads(size):
     if size != 70:
         found = with_gradients(by_levels(net)(x), *leaves)
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("all_units", [False, True])
+@pytest.mark.parametrize("size", [1, 19])
+def test_wide_levels_of_mixed_units_on_threads(size, all_units):
+    """Most of its last level is hidden units that no output needs."""
+    plain = wide_net(fan_in=6, n_units=12_000)
+    kinds = range(plain.n_units)
+    net = DagNet(
+        200,
+        1000,
+        plain.edges,
+        [BOUNDED[unit % 5] for unit in kinds],
+        aggregation=[AGGREGATIONS[unit % 7] for unit in kinds],
+        response=[1.0 if unit % 2 else 0.5 for unit in kinds],
+        dtype=torch.float64,
+    )
+    x = torch.randn(size, 200, dtype=torch.float64, requires_grad=True)
+    leaves = x, net.weight, net.bias
+    with threads(3):
+        found = with_gradients(net(x, all_units), *leaves)
+    torch.testing.assert_close(found, with_gradients(by_levels(net, all_units)(x), *leaves))
 
 
 def test_a_chain_of_any_depth():

@@ -37,7 +37,7 @@ HWY_INLINE P in_register(P x) {
   return x;
 }
 
-// The default activation is part of the loops, which saves a sixth of a pass. Others are called.
+// The default activation is part of the loops, which saves a tenth of a pass. Others are called.
 using Tanh = ActivationRow<Activation::Tanh>;
 
 #define FINEGRAD_EACH_PART(j) _Pragma("GCC unroll 8") for (int j = 0; j < kParts; ++j)
