@@ -42,6 +42,7 @@ bench: build .venv/bench.installed
 	$(BIN)/python -m benchmarks.report $(RESULTS)
 	$(BIN)/python -m benchmarks.split
 	$(BIN)/python -m benchmarks.export
+	$(BIN)/python -m benchmarks.tracking
 	$(MAKE) bench-libtorch
 	$(BIN)/python -m benchmarks.dagnet
 	$(BIN)/python -m benchmarks.offloading

@@ -144,7 +144,7 @@ TEST(Scope, TellsAWriteToAnOlderTensorFromTheMakingOfOne) {
 
 TEST(Scope, GivesAnOptimizerItsOwnPhase) {
   nn::Linear model(3, 2);
-  nn::Adam adam(model.parameters());
+  nn::Adam adam(model.parameters(), {});
   Scope scope(model);
   sum(model(ones({4, 3}))).backward();
   adam.step();
