@@ -51,6 +51,9 @@ class Recording:
     give_way: ClassVar[Callable[[], None] | None] = None
 
     def __init__(self, model: nn.Module | None, max_events: int, entry: FrameType | None) -> None:
+        from finegrad import _track_torch  # private names, which a later PyTorch may lack
+
+        _track_torch.claim_key()  # before the clock starts
         self.models: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self.tracker = _native.Tracker(max_events)
         self._model, self._entry = model, entry

@@ -34,8 +34,13 @@ _KEY = _C._dispatch_key_parse(_KEY_NAME)
 is_watching = functools.partial(_C._dispatch_tls_is_dispatch_key_included, _KEY)
 set_watching = functools.partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)
 
-# A subclass is made from the result of one of these, which must not have met Python before.
-_UNWATCHED = ("aten::alias", "aten::detach", "aten::lift_fresh")
+# A subclass is made from the result of one of the first three, which must not have met Python
+# before. The others are half of all ops, and tell nothing of tensors or of loops.
+_UNWATCHED = {
+    *("alias", "detach", "lift_fresh"),
+    *("view", "_unsafe_view", "_reshape_alias", "expand", "t", "transpose.int", "permute"),
+    *("unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims"),
+}
 
 _push_hooks = _autograd._push_saved_tensors_default_hooks
 _pop_hooks = _autograd._pop_saved_tensors_default_hooks
@@ -52,7 +57,6 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 role_of = _uncompiled(_track_lines.role_of)
 describe_line = _uncompiled(_track_lines.describe_line)
-could_leave = _uncompiled(_offload_torch.could_leave)
 use_count = _C._storage_Use_Count
 
 
@@ -129,7 +133,8 @@ def parts_of(tensor: Any) -> list[Tensor]:
     if torch.nn.parameter.is_lazy(tensor) or isinstance(tensor, _torch._subclasses.FakeTensor):
         return []
     if tensor.layout in _SPARSE_PARTS:
-        return [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
+        with _C._SetExcludeDispatchKeyGuard(_KEY, True):
+            return [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
     if _C._functorch.is_functorch_wrapped_tensor(tensor):
         return parts_of(_C._functorch.get_unwrapped(tensor))
     return [tensor] if _C._has_storage(tensor) else []
@@ -198,7 +203,8 @@ def come_back(state: tuple[bool, list[tuple[Hook, Hook]]]) -> None:
 
 
 @functools.cache
-def _claim_key() -> object:
+def claim_key() -> object:
+    """Leads the dispatch key to the tracker, for the rest of the process."""
     if _C._dispatch_has_backend_fallback(_KEY):
         raise RuntimeError(
             f"track: expected the dispatch key {_KEY_NAME} to be free, but this version of PyTorch "
@@ -210,7 +216,8 @@ def _claim_key() -> object:
     libraries("_").fallback(_native.watch_op, _KEY_NAME)
     for name in _C._dispatch_get_all_op_names():
         watch = functools.partial(_native.watch_op, name)
-        kernel = torch.library.fallthrough_kernel if name in _UNWATCHED else watch
+        is_unwatched = name.removeprefix("aten::") in _UNWATCHED
+        kernel = torch.library.fallthrough_kernel if is_unwatched else watch
         libraries(name.partition("::")[0]).m.impl(name, _KEY_NAME, kernel, False)
     # These dispatch in Python. The ops inside them are seen.
     _torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
@@ -277,6 +284,9 @@ def unwatched(hook: Hook) -> Hook:
     return call
 
 
+could_leave = unwatched(_offload_torch.could_leave)
+
+
 @contextlib.contextmanager
 def bystanding(pack: Hook, unpack: Hook) -> Iterator[None]:
     """Sets saved-tensor hooks that change no result, and that `jit` and `torch.func` ignore."""
@@ -299,11 +309,10 @@ def watching(
     """
 
     def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_step = kwargs.get("accumulate_grad") and is_watching() and running_node() is None
+        is_step = kwargs.get("accumulate_grad") and is_watching() and _C._current_graph_task_id() < 0
         with around_step() if is_step else contextlib.nullcontext():
             return original(*args, **kwargs)
 
-    _claim_key()
     with contextlib.ExitStack() as stack:
         for owner, name, wrapper in (
             (_autograd, "_push_saved_tensors_default_hooks", lambda _, *pair: _push_watched(*pair)),

@@ -1,8 +1,8 @@
 // Ties PyTorch's autograd nodes to the ops that made them.
 //
 // A thread numbers its nodes in turn, and makes each just before its op runs or saves anything. So
-// a number not seen before belongs to the op that comes next. Nodes that no op announces, such as
-// those of a write to a view, go to the op before.
+// a number not seen before belongs to the op that comes next. That op also takes the nodes of the
+// views before it, which the tracker does not see.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,6 @@ class Nodes {
   // The log's number for the newest node of a thread that has made `count`.
   uint64_t newest(Thread& thread, uint64_t count) {
     if (count <= thread.count) return thread.newest;
-    extend(thread, count - 1, thread.newest);
     extend(thread, count, fresh());
     thread.is_claimed = false;
     return thread.newest;
@@ -55,7 +54,7 @@ class Nodes {
 
  private:
   // A longer run was made out of the tracker's sight.
-  static constexpr uint64_t kLongestGap = 16;
+  static constexpr uint64_t kLongestGap = 64;
 
   std::unordered_map<uint64_t, uint64_t> numbers_;
   uint64_t last_ = 0;

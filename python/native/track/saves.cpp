@@ -97,8 +97,7 @@ void check_version(nb::handle tensor, int64_t expected) {
 
 nb::object unpack(const Packed& packed) {
   Tracker* tracker = Tracker::current();
-  if (tracker != nullptr && tracker->number == packed.tracker &&
-      !FINEGRAD_TRACK_HELPER("running_node")().is_none()) {
+  if (tracker != nullptr && tracker->number == packed.tracker && !running_node().is_none()) {
     const Unwatched unwatched;
     tracker->holders.look();
     for (const track::Id save : packed.saves) tracker->log.unpack(save);

@@ -16,6 +16,14 @@ int64_t bytes_of(nb::handle storage) {
 
 }  // namespace
 
+Storages::Storages(track::Log& log) : log_(log) {
+  on_free_ = nb::cpp_function([this](nb::handle reference) {
+    const PyObject* key = keys_.extract(reference.ptr()).mapped();
+    log_.free(key);
+    entries_.erase(key);
+  });
+}
+
 nb::object Storages::storage_of(nb::handle tensor) {
   if (!tensor.type().is(pytorch.tensor_type) && !tensor.type().is(pytorch.parameter_type))
     return {};
@@ -35,12 +43,9 @@ track::Text Storages::text_of(nb::handle dtype) {
 
 Storages::Entry& Storages::watch(nb::handle storage) {
   const PyObject* key = storage.ptr();
-  const nb::object on_free = nb::cpp_function([this, key](nb::handle /*reference*/) {
-    log_.free(key);
-    entries_.erase(key);
-  });
   Entry made;
-  made.storage = nb::weakref(storage, on_free);
+  made.storage = nb::weakref(storage, on_free_);
+  keys_[made.storage.ptr()] = key;
   made.bytes = bytes_of(storage);
   return entries_[key] = std::move(made);
 }
@@ -48,7 +53,7 @@ Storages::Entry& Storages::watch(nb::handle storage) {
 Storages::Entry& Storages::entry(nb::handle storage, nb::handle tensor, Guess guess) {
   if (const auto known = entries_.find(storage.ptr()); known != entries_.end())
     return known->second;
-  nb::object base = nb::getattr(tensor, FINEGRAD_NAME("_base"));
+  nb::object base = guess.is_result ? nb::none() : nb::getattr(tensor, FINEGRAD_NAME("_base"));
   if (base.is_none() || !storage_of(base).is(storage)) base = nb::borrow(tensor);
   const bool is_nested = nb::getattr(base, FINEGRAD_NAME("is_nested")).is(Py_True);
   const bool is_parameter = PyObject_TypeCheck(base.ptr(), as_type(pytorch.parameter_type));

@@ -25,7 +25,10 @@ class Storages {
     bool is_result = false;
   };
 
-  explicit Storages(track::Log& log) : log_(log) {}
+  explicit Storages(track::Log& log);
+  Storages(const Storages&) = delete;
+  Storages& operator=(const Storages&) = delete;
+  ~Storages() = default;
 
   // Calls `f(entry, part)` for the storage of `tensor`, or for each one that a sparse or wrapped
   // tensor is made of. Torch functions must be disabled.
@@ -51,7 +54,9 @@ class Storages {
   track::Text text_of(nb::handle dtype);
 
   track::Log& log_;
+  nb::object on_free_;
   std::unordered_map<const PyObject*, Entry> entries_;
+  std::unordered_map<const PyObject*, const PyObject*> keys_;  // of the entries, by weak reference
   std::unordered_map<const PyObject*, track::Text> dtypes_;
 };
 

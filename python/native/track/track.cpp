@@ -23,12 +23,25 @@ struct Dismissal {
 // By call. Never destroyed, since a daemon thread may be in one.
 auto& dismissed = *new std::unordered_map<const void*, Dismissal>;
 
+// Lets an op pass the tracker's dispatch key, and with it the ops that its kernel calls.
+class BelowTracker {
+ public:
+  BelowTracker() { FINEGRAD_TRACK_HELPER("set_watching")(false); }
+  BelowTracker(const BelowTracker&) = delete;
+  BelowTracker& operator=(const BelowTracker&) = delete;
+  ~BelowTracker() {
+    const nb::error_scope pending;
+    Py_XDECREF(PyObject_CallOneArg(FINEGRAD_TRACK_HELPER("set_watching").ptr(), Py_True));
+  }
+};
+
 // Takes an op of PyTorch's or its name, and then its arguments.
 PyObject* watch_op(PyObject* /*module*/, PyObject* const* values, Py_ssize_t count,
                    PyObject* keywords) {
   return guarded([&] {
     const Arguments arguments = without_first(vector_arguments(values, count, keywords));
     const Unwatched unwatched;
+    const BelowTracker below;
     const Operator& op = Operator::of(values[0]);
     Tracker* tracker = Tracker::current();
     if (tracker == nullptr || !tracker->log.is_recording() ||

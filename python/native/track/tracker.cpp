@@ -25,15 +25,10 @@ bool contains(const std::vector<Id>& ids, Id id) { return std::ranges::find(ids,
 
 Unwatched::Unwatched() : disabled_(pytorch.disable_torch_function()) {
   call_method(disabled_, FINEGRAD_NAME("__enter__"));
-  was_watching_ = FINEGRAD_TRACK_HELPER("is_watching")();
-  if (was_watching_.is(Py_True)) FINEGRAD_TRACK_HELPER("set_watching")(false);
 }
 
 Unwatched::~Unwatched() {
   const nb::error_scope pending;
-  if (was_watching_.is(Py_True)) {
-    Py_XDECREF(PyObject_CallOneArg(FINEGRAD_TRACK_HELPER("set_watching").ptr(), Py_True));
-  }
   Py_XDECREF(PyObject_CallMethodNoArgs(disabled_.ptr(), FINEGRAD_NAME("__exit__").ptr()));
 }
 
@@ -72,22 +67,34 @@ void Tracker::stop() {
 }
 
 void Tracker::place_in_node(nb::handle node, track::OpEvent& event) {
-  const nb::object name = call_method(node, FINEGRAD_NAME("name"));
-  event.name =
-      intern(log, name.attr(FINEGRAD_NAME("removeprefix"))(FINEGRAD_NAME("torch::autograd::")));
   event.module = event.line = kNone;
   if (node.type().is(FINEGRAD_TRACK_HELPER("AccumulateGrad"))) {
+    event.name = log.intern("AccumulateGrad");
     storages.for_each(nb::getattr(node, FINEGRAD_NAME("variable")), {},
                       [&](const Storages::Entry& leaf, nb::handle) { event.module = leaf.module; });
     return;
   }
   event.node = nodes_.find(nb::cast<uint64_t>(call_method(node, FINEGRAD_NAME("_sequence_nr"))));
-  nodes_.extend(thread().nodes, nodes_made(), event.node);
+  event.name = name_of(node);
+  if (pytorch.is_grad_enabled().is(Py_True))
+    nodes_.extend(thread().nodes, nodes_made(), event.node);
+}
+
+// PyTorch's own kinds of node each have a type, and one name.
+track::Text Tracker::name_of(nb::handle node) {
+  PyTypeObject* type = Py_TYPE(node.ptr());
+  if (const auto known = node_names_.find(type); known != node_names_.end()) return known->second;
+  const nb::object name = call_method(node, FINEGRAD_NAME("name"));
+  const track::Text text = intern(log, name.attr("removeprefix")("torch::autograd::"));
+  if (PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) == 0 && log.text(text) == type->tp_name) {
+    node_names_[type] = text;
+  }
+  return text;
 }
 
 Kind Tracker::place(track::OpEvent& event) {
   const Frames::Context context = frames.look();
-  const nb::object node = FINEGRAD_TRACK_HELPER("running_node")();
+  const nb::object node = running_node();
   event.module = context.module;
   event.line = context.line;
   if (!node.is_none() || context.is_seed) event.phase = Phase::Backward;
@@ -173,7 +180,7 @@ nb::object Tracker::run(const Operator& op, const Arguments& arguments) {
       (event.module != kNone || operands.elements < kMostlyZeros * operands.first_elements)) {
     event.trait = Trait::Plain;
   }
-  // An op such as `_unsafe_view` gives an alias without saying so.
+  // An op such as `unsafe_split` gives an alias without saying so.
   if (operands.has_results && operands.writes.empty()) {
     event.trait = Trait::View;
     operands.reads.clear();
@@ -197,11 +204,10 @@ void Tracker::save(nb::handle tensor, bool is_hooked, std::vector<Id>& saves) {
     // No op of the dispatcher's stands for a custom function or a checkpoint, so this one does.
     const Frames::Context context = frames.look();
     event = {.node = nodes_.fresh(), .name = saver, .module = context.module, .trait = Trait::View};
-    if (!FINEGRAD_TRACK_HELPER("running_node")().is_none()) event.phase = Phase::Backward;
+    if (!running_node().is_none()) event.phase = Phase::Backward;
     event.start = event.end = log.now();
     log.add_op(event, {}, {});
-  } else if (const nb::object node = FINEGRAD_TRACK_HELPER("running_node")();
-             !node.is_none() && !frames.look().recomputes) {
+  } else if (const nb::object node = running_node(); !node.is_none() && !frames.look().recomputes) {
     place_in_node(node, event);
   } else {
     event.node = nodes_.newest(thread().nodes, nodes_made());

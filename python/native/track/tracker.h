@@ -9,11 +9,13 @@
 #include "native/track/holders.h"
 #include "native/track/nodes.h"
 #include "native/track/operators.h"
+#include "native/track/running_node.h"
 #include "native/track/storages.h"
 
 namespace finegrad::python {
 
-// In this scope the tracker's own calls of PyTorch reach neither it nor a `__torch_function__`.
+// In this scope the tracker's own calls of PyTorch reach no `__torch_function__`. None of them is
+// an op that the tracker would see.
 class Unwatched {
  public:
   Unwatched();
@@ -22,7 +24,7 @@ class Unwatched {
   ~Unwatched();
 
  private:
-  nb::object was_watching_, disabled_;
+  nb::object disabled_;
 };
 
 class Tracker {
@@ -67,12 +69,14 @@ class Tracker {
   // Fills in all but the times and the size, and gives the kind of the op's results.
   track::Kind place(track::OpEvent& event);
   void place_in_node(nb::handle node, track::OpEvent& event);
+  track::Text name_of(nb::handle node);
   void scan_arguments(const Operator& op, const Arguments& arguments, track::Kind older,
                       Operands& operands);
   void scan_results(const Operator& op, nb::handle results, track::Kind kind, Operands& operands);
 
   nb::object clock_;
   Nodes nodes_;
+  std::unordered_map<const PyTypeObject*, track::Text> node_names_;
   std::unordered_map<std::thread::id, Thread> threads_;
 };
 

@@ -1,6 +1,7 @@
 """Tracking changes nothing in the program that it watches, and works beside PyTorch's other tools."""
 
 import contextlib
+import threading
 import weakref
 
 import pytest
@@ -65,6 +66,25 @@ def test_the_in_place_check_still_holds(written, backward_inside):
             if backward_inside:
                 z.sum().backward()
         z.sum().backward()
+
+
+def test_a_long_chain_of_nodes_is_freed_without_recursion():
+    def step():
+        x = state = torch.zeros(1, requires_grad=True)
+        for _ in range(4000):
+            state = state * 1
+        with finegrad.track():
+            state.backward()
+        found.append(x.grad.item())
+
+    found = []
+    # A small stack stands for a long chain.
+    usual = threading.stack_size(256 * 1024)
+    thread = threading.Thread(target=step)
+    thread.start()
+    threading.stack_size(usual)
+    thread.join()
+    assert found == [1]
 
 
 def test_a_second_backward_needs_retain_graph_as_ever():
