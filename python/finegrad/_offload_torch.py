@@ -24,18 +24,21 @@ def movable_storage(tensor: Any) -> UntypedStorage | None:
     return tensor.untyped_storage() if tensor.is_cpu or tensor.is_cuda else None
 
 
-def can_leave(storage: Any) -> bool:
-    """Whether the memory is PyTorch's to free, and no other process or device may write it."""
+def can_leave(storage: Any, tensor: Tensor | None = None) -> bool:
+    """Whether the memory is PyTorch's to free, and no other process or device may write it.
+
+    A tensor on it tells sooner than the storage itself whether it is pinned.
+    """
     if not storage.resizable() or len(storage) == 0:
         return False
     if storage.device.type == "cuda":
         return not torch.cuda.is_current_stream_capturing()
-    return not (storage.is_shared() or storage.is_pinned())
+    return not (storage.is_shared() or (storage if tensor is None else tensor).is_pinned())
 
 
 def could_leave(tensor: Tensor) -> bool:
     storage = movable_storage(tensor)
-    return storage is not None and can_leave(storage)
+    return storage is not None and can_leave(storage, tensor)
 
 
 def is_only_holder(holder: Any) -> bool:
