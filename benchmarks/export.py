@@ -13,6 +13,7 @@ from .workloads import NAMES, load
 
 TARGETS = ["column_layers", "copy_attention", "lateral_planes"]
 MOST = 2
+STEPS_A_TURN = 5
 
 
 def measure(name: str, scale: int, seconds: float) -> tuple[str, ...]:
@@ -23,15 +24,20 @@ def measure(name: str, scale: int, seconds: float) -> tuple[str, ...]:
     if workload.vectorised is None:
         raise SystemExit(f"{name} has no vectorised form to compare with")
 
-    # Taking turns exposes both to the same changes in the machine's speed.
-    times = []
+    contenders = workload.vectorised, module
+    expected, got = (run_step(each, workload, 1) for each in contenders)
+    if not relative_error(got, expected) <= TOLERANCE:
+        raise SystemExit(f"{name}: the exported module gives other results")
+
+    # Taking turns exposes both to the same changes in the machine's speed. The allocator gives some
+    # steps fresh pages, in a cycle that must not fall on one contender, so a turn has several.
+    times: list[list[float]] = [[], []]
     end = time.perf_counter() + seconds
-    while not times or time.perf_counter() < end:
-        steps = [run_step(each, workload, 1) for each in (workload.vectorised, module)]
-        if not relative_error(steps[1], steps[0]) <= TOLERANCE:
-            raise SystemExit(f"{name}: the exported module gives other results")
-        times.append([step.seconds for step in steps])
-    rival, own = map(statistics.median, zip(*times, strict=True))
+    while not times[0] or time.perf_counter() < end:
+        for function, turns in zip(contenders, times, strict=True):
+            steps = [run_step(function, workload, 1).seconds for _ in range(STEPS_A_TURN)]
+            turns.append(min(steps))
+    rival, own = map(statistics.median, times)
     verdict = f"{MOST}x: {'met' if own <= MOST * rival else 'MISSED'}" if name in TARGETS else ""
     figures = f"{rival * 1e3:.2f} ms", f"{own * 1e3:.2f} ms", f"{own / rival:.2f}"
     return name, f"{exporting:.2f} s", str(len(module.graph.nodes)), *figures, verdict

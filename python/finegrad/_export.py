@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from finegrad._export_fallback import decoded, encoded
 from finegrad._export_graph import add_listing
 from finegrad._export_inputs import Inputs, stand_in, tensors_in
 from finegrad._export_listing import Refusal
+from finegrad._fallback import overlap
 from finegrad._native import ExportedCall
 
 _KEEP_NO_STATE = "Take it as an argument, and return its new value."
@@ -90,7 +92,7 @@ def _build(function: Callable[..., Any], call: ExportedCall) -> fx.GraphModule:
 
     reads_requires_grad = _reads_requires_grad(call)
     nodes = {i: _take(draft, each, reads_requires_grad) for i, each in used.items()}
-    _require_apart(draft, list(used.values()))
+    _require_apart(draft, used, nodes)
     outputs = list(add_listing(draft, listing, nodes.__getitem__))
     for i, each in used.items():
         if each.is_written and id(each.tensor) not in draft.arguments:
@@ -123,15 +125,15 @@ def _write_home(draft: Inputs, tensor: Tensor, moved: Any) -> None:
     draft.call("copy_", *(draft.call("detach", x) if tensor.requires_grad else x for x in pair))
 
 
-def _require_apart(draft: Inputs, inputs: list[_Input]) -> None:
+def _require_apart(draft: Inputs, inputs: dict[int, _Input], nodes: dict[int, Any]) -> None:
     """The graph reads its inputs as they were before any of its writes."""
-    arguments = [each for each in inputs if id(each.original) in draft.arguments]
-    if len(arguments) < 2 or not any(each.is_written for each in arguments):
-        return
-    storages = [draft.call("untyped_storage", draft.home_of(x.original)) for x in arguments]
-    for i, a in enumerate(arguments):
-        for j, b in enumerate(arguments[:i]):
-            if a.is_written or b.is_written:
-                names = f"{draft.names[id(b.original)]} and {draft.names[id(a.original)]}"
-                message = f"export: expected {names} to share no storage, as one is written to"
-                draft.require(storages[j] != storages[i], message)
+    storage = functools.cache(lambda i: draft.call("untyped_storage", nodes[i]))
+    written = [i for i, each in inputs.items() if each.is_written]
+    for i, j in sorted({(min(i, j), max(i, j)) for i in written for j in inputs if j != i}):
+        a, b = inputs[i].original, inputs[j].original
+        names = f"{draft.names[id(a)]} and {draft.names[id(b)]}"
+        if id(a) in draft.arguments or id(b) in draft.arguments:
+            message = f"export: expected {names} to share no storage, as one is written to"
+            draft.require(storage(i) != storage(j), message)
+        elif overlap(a, b):
+            raise Refusal(f"{names} overlap, and it writes to one. Use only one of them.")

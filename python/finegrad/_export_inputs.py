@@ -94,6 +94,13 @@ def _state_names(function: Any) -> dict[int, str]:
     return {id(tensor): name for name, tensor in named}
 
 
+def _identifier_for(origin: str) -> str:
+    """Such as `net_0_weight` for "`net._modules['0']._parameters['weight']` at train.py:3"."""
+    words = re.findall(r"\w+", origin.partition("` at ")[0], flags=re.ASCII)
+    hidden = ("self", "function", "_modules", "_parameters", "_buffers")
+    return "_".join(word for word in words if word not in hidden).lstrip("_0123456789") or "state"
+
+
 class Inputs(Draft):
     """A draft in which a tensor of the recorded call stands for the node that has its like."""
 
@@ -147,9 +154,8 @@ class Inputs(Draft):
         if key in self.arguments:
             return self.arguments[key]
         if key not in self._state:
-            path = re.sub(r"\W+", "_", origin.split("`")[1] if origin else "", flags=re.ASCII)
-            name = self._state_names.get(key) or path.strip("_0123456789").removeprefix("self_")
-            self._state[key] = self.attribute(self._state_names.get(key, name or "state"), tensor)
+            name = self._state_names.get(key) or _identifier_for(origin)
+            self._state[key] = self.attribute(name, tensor)
             self.names[key] = origin.partition(" at ")[0]
         return self._state[key]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import importlib.resources
 import keyword
@@ -33,11 +34,12 @@ class Draft(GraphAppendingTracer):
         self._comments: dict[str, str] = {}
         self._tables: list[str] = []
         self._last_place = ""
-        self._counts: dict[str, int] = {}
+        self._parents: set[str] = set()
+        self._counts: collections.Counter[str] = collections.Counter()
 
     @functools.cached_property
     def device(self) -> Any:
-        return self.call(getattr, self.anchor(), "device")
+        return self._named("device", "call_function", getattr, self.anchor(), "device")
 
     def argument(self, name: str) -> Any:
         return self.create_proxy("placeholder", name, (), {})
@@ -51,7 +53,7 @@ class Draft(GraphAppendingTracer):
         return self._placed(self.create_proxy("call_module", self._add(name, module), args, {}))
 
     def attribute(self, name: str, tensor: Tensor) -> Any:
-        return self._placed(self.create_proxy("get_attr", self._add(name, tensor), (), {}))
+        return self._named("own", "get_attr", self._add(name, tensor))
 
     def table(self, tensor: Tensor) -> Any:
         attribute = self.attribute("table", tensor)
@@ -59,7 +61,8 @@ class Draft(GraphAppendingTracer):
         return self.on_device(attribute)
 
     def on_device(self, tensor: Any) -> Any:
-        return self.call("to", tensor, self.device)
+        name = tensor.node.target.rpartition(".")[2]
+        return self._named(name, "call_method", "to", tensor, self.device)
 
     def require(self, truth: Any, message: str) -> None:
         self.call(torch._assert, truth, message)
@@ -80,20 +83,26 @@ class Draft(GraphAppendingTracer):
             module.register_buffer(table, self._root[table], persistent=False)
         return module
 
+    def _named(self, name: str, kind: str, target: Any, *args: Any) -> Any:
+        return self._placed(self.create_proxy(kind, target, args, {}, name))
+
     def _add_anchor(self) -> Any:
         """Loading a module would work out once, for good, what depends only on buffers."""
         return self.attribute("anchor", nn.Parameter(torch.empty(0), requires_grad=False))
 
     def _add(self, name: str, value: Any) -> str:
+        """`name` may lead through submodules, whose names no tensor or other submodule can have."""
         head, dot, rest = name.partition(".")
         if keyword.iskeyword(head) or hasattr(fx.GraphModule, head) or head in ("training", "meta"):
-            name = f"{head}_{dot}{rest}"
-        unique = name
-        while unique in self._root:
-            self._counts[name] = self._counts.get(name, 0) + 1
-            unique = f"{name}_{self._counts[name]}"
-        self._root[unique] = value
-        return unique
+            head += "_"
+        unique = head
+        while unique in self._root or (not dot and unique in self._parents):
+            self._counts[head] += 1
+            unique = f"{head}_{self._counts[head]}"
+        if dot:
+            self._parents.add(unique)
+        self._root[unique + dot + rest] = value
+        return unique + dot + rest
 
     def _placed(self, proxy: fx.Proxy) -> fx.Proxy:
         if self.place != self._last_place:

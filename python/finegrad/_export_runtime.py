@@ -18,7 +18,7 @@ MAKE = "exec(SOURCE, globals()) or object.__new__(globals()[kind])"
 class _SelfContained(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         names = {"__name__": __name__, "SOURCE": SOURCE, "kind": type(self).__name__}  # noqa: F821
-        return eval, (MAKE, names), self.__getstate__()
+        return eval, (MAKE, names), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 class WithBackward(_SelfContained):
@@ -32,7 +32,7 @@ class WithBackward(_SelfContained):
     def forward(
         self, values: Sequence[Tensor], inputs: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> Any:
-        return ExportedFunction.apply(self, values, saved, *inputs)
+        return ExportedFunction.apply(self, values, saved, *inputs)  # type: ignore[no-untyped-call]
 
 
 class ExportedFunction(torch.autograd.Function):

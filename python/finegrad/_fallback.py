@@ -108,7 +108,7 @@ def _restore(states: Iterable[tuple[torch.Generator, Tensor]]) -> None:
         generator.set_state(state)
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
+def overlap(a: Tensor, b: Tensor) -> bool:
     def end(t: Tensor) -> int:
         last = sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True))
         return t.data_ptr() + (last + 1) * t.element_size()
@@ -227,7 +227,7 @@ class Operation(_Recorded):
         """Run it for the first time. None, with no effect, if it needs PyTorch's own tensors."""
         self.encoded = [(i, model.dtype) for i, model in enumerate(models) if model is not None]
         # On a copy, PyTorch would not see an overlap that it refuses.
-        if any(_overlap(inputs[i], t) for i in self.outs for t in inputs if t is not inputs[i]):
+        if any(overlap(inputs[i], t) for i in self.outs for t in inputs if t is not inputs[i]):
             return None
         states = [] if self.is_query else [(g, g.get_state()) for g in self.generators]
         run = self._run(inputs)

@@ -199,7 +199,11 @@ Terms translate_routine(Writer& out, const RoutineCall& call) {
   const auto found = translations().find(name);
   if (found == translations().end())
     fail("it runs `", name, "`, which has no form in PyTorch's ops");
-  return found->second(batched);
+  Terms results = found->second(batched);
+  // Positions need no check when they are used as indices.
+  if (name.starts_with("arg") || name.starts_with("topk") || name.starts_with("cumm"))
+    results[0].offsets = {1, batched.inputs[0].shape.back()};
+  return results;
 }
 
 }  // namespace finegrad::exporting

@@ -141,13 +141,17 @@ class Translator {
     const auto number = [&](int64_t value) {
       return Term::number(value, DType::Int64, index.shape.size());
     };
-    require(test(Op::BitwiseAnd,
-                 {test(Op::GreaterEqual, {index, number(bound.wraps ? -bound.size : 0)}),
-                  test(Op::Less, {index, number(bound.size)})}),
-            "an index is out of range for a dimension of size " + std::to_string(bound.size));
+    const bool fits =
+        given.offsets && given.offsets->scale == 1 && given.offsets->count <= bound.size;
+    if (!fits) {
+      require(test(Op::BitwiseAnd,
+                   {test(Op::GreaterEqual, {index, number(bound.wraps ? -bound.size : 0)}),
+                    test(Op::Less, {index, number(bound.size)})}),
+              "an index is out of range for a dimension of size " + std::to_string(bound.size));
+    }
     if (bound.stride == 0 || bound.size == 1) return number(0);
     // After a check that does not raise, this also keeps a bad index within the tensor.
-    if (bound.wraps || !out_.raises())
+    if (!fits && (bound.wraps || !out_.raises()))
       index = apply(out_, Op::Remainder, {index, number(bound.size)}, DType::Int64);
     index.offsets = {bound.stride, bound.size};
     return index;

@@ -41,25 +41,35 @@ void spell(std::ostream& out, const Argument& argument) {
   }
 }
 
-// `x[:, :, i]`
+bool is_whole(const Argument& index) {
+  const auto* slice = std::get_if<Slice>(&index.value);
+  return slice != nullptr && !slice->start && !slice->stop && !slice->step;
+}
+
+// Those of a subscript, less any at the end that take everything.
+Argument as_subscript(Arguments indices) {
+  while (!indices.empty() && is_whole(indices.back())) indices.pop_back();
+  return indices.size() == 1 ? indices[0] : Argument(std::move(indices));
+}
+
+// `x[:, :, i, ...]`, and the indices that are left for that row.
 struct Row {
   int64_t dim;
   Argument index;
+  Arguments rest;
 };
 
 std::optional<Row> as_row(const Statement& statement) {
   if (statement.target != kSubscript) return {};
   const auto* tuple = std::get_if<Arguments>(&statement.arguments[1].value);
-  const std::span indices = tuple ? std::span(*tuple) : std::span(&statement.arguments[1], 1);
-  const auto is_whole = [](const Argument& index) {
-    const auto* slice = std::get_if<Slice>(&index.value);
-    return slice != nullptr && !slice->start && !slice->stop && !slice->step;
-  };
-  if (!std::all_of(indices.begin(), indices.end() - 1, is_whole) ||
-      !std::holds_alternative<Scalar>(indices.back().value)) {
-    return {};
-  }
-  return Row{std::ssize(indices) - 1, indices.back()};
+  Arguments indices = tuple != nullptr ? *tuple : Arguments(1, statement.arguments[1]);
+  const auto first = std::ranges::find_if_not(indices, is_whole);
+  if (first == indices.end() || !std::holds_alternative<Scalar>(first->value)) return {};
+  Row row{first - indices.begin(), *first, {}};
+  if (first + 1 == indices.end()) return row;
+  indices.erase(first);
+  row.rest = std::move(indices);
+  return row;
 }
 
 }  // namespace
@@ -135,13 +145,13 @@ Id Writer::derive(std::string target, Arguments arguments, Shape shape, DType dt
 Id Writer::view(std::string target, Id of, Arguments arguments, Shape shape,
                 std::optional<DType> dtype) {
   const bool keeps_order = target == ".reshape" || target == ".detach";
-  const bool is_whole = keeps_order || target == ".permute" || target == ".contiguous";
+  const bool is_all = keeps_order || target == ".permute" || target == ".contiguous";
   const bool is_strided = keeps_order ? may_be_strided(of) : target != ".contiguous";
   arguments.insert(arguments.begin(), Name{of});
   const Id id = derive(std::move(target), std::move(arguments), std::move(shape),
                        dtype.value_or(statements_[of].dtype));
   facts_[id].owner = owner(of);
-  facts_[id].is_own = is_whole && is_own(of);
+  facts_[id].is_own = is_all && is_own(of);
   facts_[id].may_be_strided = is_strided;
   return id;
 }
@@ -204,11 +214,7 @@ Id Writer::permute(Id of, Shape order) {
 
 Id Writer::subscript(Id of, Arguments indices, Shape shape) {
   if (shape == statements_[of].shape) return of;
-  for (const Slice* last; (last = std::get_if<Slice>(&indices.back().value)) != nullptr;) {
-    if (last->start || last->stop || last->step) break;
-    indices.pop_back();
-  }
-  Arguments one(1, indices.size() == 1 ? indices[0] : Argument(indices));
+  Arguments one(1, as_subscript(std::move(indices)));
   return view(std::string(kSubscript), of, std::move(one), std::move(shape));
 }
 
@@ -272,6 +278,8 @@ Listing Writer::finish(Arguments results) && {
                                .place = statement.place});
       }
       statement.arguments = {Name{all->unbound}, row->index};
+      if (!row->rest.empty())
+        statement.arguments = {Name{append(statement)}, as_subscript(row->rest)};
     }
     numbers[id] = append(std::move(statement));
   }

@@ -199,6 +199,20 @@ def test_a_loaded_module_without_arguments_draws_and_reads_anew():
     assert module().tolist() == [0] * 4
 
 
+def test_a_submodule_may_have_the_name_of_an_op():
+    class Upsampler(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv_transpose2d = nn.ConvTranspose2d(2, 1, 3, dtype=torch.float64)
+
+        def forward(self, images):
+            return torch.stack([self.conv_transpose2d(image) for image in images])
+
+    model = Upsampler()
+    module = export_and_compare(model, lambda s: [randn(3, 2, 4, 4, seed=s)], [*model.parameters()])
+    assert module.state_dict().keys() == model.state_dict().keys()
+
+
 def test_half_precision_goes_through_pytorchs_ops():
     def rows(m):
         return torch.stack([r * 3 + 1 for r in m])
@@ -227,6 +241,8 @@ def store_in(out, x):
 
 
 calls = []
+whole = torch.zeros(4, dtype=torch.float64)
+part = whole[:2]
 
 
 @pytest.mark.parametrize(
@@ -235,6 +251,7 @@ calls = []
         (lambda x: x * random.random(), (), "random"),
         (lambda x: calls.append(x) or x, (), "calls"),
         (Stateful(), (), r"keeps a tensor in `\w+\.h`"),
+        (lambda x: whole.add_(x.detach()).sum() + part, (), "overlap"),
         (Logged.apply, (), "random"),
         (store_in, ({"y": None},), "stores a tensor in `out`"),
         (lambda layer, x: layer(x), (nn.Tanh(),), "holds a `Tanh`.*functools.partial"),

@@ -18,3 +18,13 @@ def test_an_exported_workload_agrees_on_new_values_and_indices(name):
     expected = run_step(finegrad.jit(workload.loops, replay=False), workload, 1)
     assert relative_error(run_step(module, workload, 1), expected) <= TOLERANCE
     assert name in IRREGULAR or not hasattr(module, "table")
+
+
+@pytest.mark.parametrize("name", ["kalman_gaps", "lateral_cells"])
+def test_an_exported_workload_that_branches_raises_where_it_would_go_another_way(name):
+    workload = load(name)
+    module = finegrad.export(workload.loops, *workload.inputs(0))
+    expected = run_step(finegrad.jit(workload.loops, replay=False), workload, 0)
+    assert relative_error(run_step(module, workload, 0), expected) <= TOLERANCE
+    with pytest.raises(RuntimeError, match=rf"differs from the one exported with at {name}\.py"):
+        module(*workload.inputs(1))
