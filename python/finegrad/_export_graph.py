@@ -53,7 +53,8 @@ def _add_statement(
         return draft.require_tensor(args[0], f"export: {target}{where}")
     if kind == "table":
         data, shape, dtype = statement.detail
-        return draft.table(torch.frombuffer(data, dtype=dtype).reshape(shape).clone())
+        table = torch.frombuffer(data, dtype=dtype).reshape(shape).clone()
+        return draft.on_device(draft.attribute("table", table))
     if kind == "routine":
         return add_operation(draft, statement.detail, statement.number, *args)
     values, _, saved = args

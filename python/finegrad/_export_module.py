@@ -32,7 +32,6 @@ class Draft(GraphAppendingTracer):
         self.anchor: Callable[[], Any] = self._add_anchor
         self._root: dict[str, Any] = {}
         self._comments: dict[str, str] = {}
-        self._tables: list[str] = []
         self._last_place = ""
         self._parents: set[str] = set()
         self._counts: collections.Counter[str] = collections.Counter()
@@ -55,11 +54,6 @@ class Draft(GraphAppendingTracer):
     def attribute(self, name: str, tensor: Tensor) -> Any:
         return self._named("own", "get_attr", self._add(name, tensor))
 
-    def table(self, tensor: Tensor) -> Any:
-        attribute = self.attribute("table", tensor)
-        self._tables.append(attribute.node.target)
-        return self.on_device(attribute)
-
     def on_device(self, tensor: Any) -> Any:
         name = tensor.node.target.rpartition(".")[2]
         return self._named(name, "call_method", "to", tensor, self.device)
@@ -77,11 +71,7 @@ class Draft(GraphAppendingTracer):
     def finish(self, result: Any) -> fx.GraphModule:
         self.graph.output(self.create_arg(result))
         self.graph.on_generate_code(lambda _: functools.partial(tidy, self._comments))
-        module = fx.GraphModule(self._root, self.graph)
-        # Tables are part of the code, so a state dict holds only what the user's module had.
-        for table in self._tables:
-            module.register_buffer(table, self._root[table], persistent=False)
-        return module
+        return fx.GraphModule(self._root, self.graph)
 
     def _named(self, name: str, kind: str, target: Any, *args: Any) -> Any:
         return self._placed(self.create_proxy(kind, target, args, {}, name))

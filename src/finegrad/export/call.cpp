@@ -43,28 +43,18 @@ class CallExporter {
  public:
   // With `backwards`, for each part, the listing's own ops have no history.
   CallExporter(const CallPlan& plan, const std::vector<std::vector<BackwardPlan>>* backwards)
-      : plan_(plan), source_(*plan.program->source), backwards_(backwards) {}
+      : plan_(plan), source_(*plan.program->source), backwards_(backwards) {
+    for (const CallPlan::Input& input : plan.inputs) {
+      if (input.written != kNoId) layouts_.emplace(plan.roots[input.written].storage, input.layout);
+    }
+    for (const CallPlan::Output& output : plan.outputs) {
+      if (output.root >= plan.inputs.size())
+        layouts_.emplace(plan.roots[output.root - plan.inputs.size()].storage, output.layout);
+    }
+  }
 
   Listing run() && {
-    const plan::Request& request = source_.request;
-    Order order{{}, request.outputs};
-    for (Id i = 0; i < plan_.inputs.size(); ++i) order.inputs.push_back(take_input(i));
-    has_history_.resize(plan_.roots.size());
-    if (backwards_ == nullptr) order.is_differentiated.resize(request.outputs.size());
-    for (const CallPlan::Part& part : plan_.parts) {
-      for (const Id root : part.roots) {
-        has_history_[root] = true;
-        const Id storage = plan_.roots[root].storage;
-        if (backwards_ == nullptr && storage >= given_.size())
-          order.is_differentiated[storage - given_.size()] = true;
-      }
-    }
-    if (backwards_ != nullptr)
-      order.results.insert(order.results.end(), request.kept.begin(), request.kept.end());
-    const Shape addresses = translate(source_, order, blocks_);
-    kept_.assign(addresses.begin() + std::ssize(request.outputs), addresses.end());
-    for (size_t i = 0; i < request.outputs.size(); ++i) take_storage(addresses[i]);
-
+    compute();
     for (Id root = 0; root < plan_.roots.size(); ++root) roots_.push_back(root_values(root));
     for (size_t i = 0; i < plan_.parts.size(); ++i)
       backwards_ != nullptr ? attach(i) : keep_history(plan_.parts[i]);
@@ -80,6 +70,27 @@ class CallExporter {
     Id tensor;
     int64_t start;
   };
+
+  // Runs the plan's steps, and gives each of the program's outputs a tensor.
+  void compute() {
+    const plan::Request& request = source_.request;
+    Order order{{}, request.outputs};
+    for (Id i = 0; i < plan_.inputs.size(); ++i) order.inputs.push_back(take_input(i));
+    has_history_.resize(plan_.roots.size());
+    std::vector<bool> is_reached(given_.size() + request.outputs.size());
+    for (const CallPlan::Part& part : plan_.parts) {
+      for (const Id root : part.roots)
+        has_history_[root] = is_reached[plan_.roots[root].storage] = true;
+    }
+    if (backwards_ == nullptr) {
+      order.is_differentiated.assign(is_reached.begin() + std::ssize(given_), is_reached.end());
+    } else {
+      order.results.insert(order.results.end(), request.kept.begin(), request.kept.end());
+    }
+    const Shape addresses = translate(source_, order, blocks_);
+    kept_.assign(addresses.begin() + std::ssize(request.outputs), addresses.end());
+    for (size_t i = 0; i < request.outputs.size(); ++i) take_storage(addresses[i]);
+  }
 
   plan::Location take_input(Id number) {
     const CallPlan::Input& input = plan_.inputs[number];
@@ -97,16 +108,6 @@ class CallExporter {
 
   // The shape of a tensor that is all of this part of a storage, in the order of its memory.
   Shape shape_in_memory(Id storage, int64_t size) const {
-    if (layouts_.empty()) {
-      for (const CallPlan::Input& input : plan_.inputs) {
-        if (input.written != kNoId)
-          layouts_.emplace(plan_.roots[input.written].storage, input.layout);
-      }
-      for (const CallPlan::Output& output : plan_.outputs) {
-        if (output.root >= given_.size())
-          layouts_.emplace(plan_.roots[output.root - given_.size()].storage, output.layout);
-      }
-    }
     const auto found = layouts_.find(storage);
     if (found == layouts_.end() || !found->second->covers(size)) return {size};
     const Shape sizes = shape_of(found->second->sizes);
@@ -278,7 +279,7 @@ class CallExporter {
   Shape kept_;
   std::vector<bool> has_history_;  // of each root
   std::vector<Window> roots_;
-  mutable std::unordered_map<Id, Layout> layouts_;  // of a tensor in each storage
+  std::unordered_map<Id, Layout> layouts_;  // of a tensor in each storage
 };
 
 }  // namespace

@@ -53,7 +53,7 @@ Id fill_arena(const plan::Program& program, std::span<const int64_t> addresses, 
   Writer& out = blocks.out;
   const plan::Source& source = *program.source;
   using Kind = std::tuple<DType, int64_t, int64_t, Id>;  // with size, pitch and block
-  std::map<Kind, std::map<int64_t, int64_t>> moves;      // from the address to the offset
+  std::map<Kind, std::map<int64_t, int64_t>> moves;      // the address for each offset in the arena
   for (size_t i = 0; i < addresses.size(); ++i) {
     const TraceBuffer& buffer = source.trace.buffers[source.request.kept[i]];
     const plan::Location& at = program.kept[i];

@@ -21,7 +21,7 @@ Shape translate(const plan::Source& source, const Order& order, Blocks& blocks);
 // them; a large one is not worth copying.
 plan::Location input_location(int64_t address, int64_t size, Id number);
 
-// The sizes of the trace's inputs, in their order.
+// The buffers that are the trace's inputs, in their order.
 std::vector<TraceBuffer> inputs_of(const Trace& trace);
 
 }  // namespace finegrad::exporting

@@ -1,6 +1,7 @@
 """An exported module has its function's values and gradients, in few and ordinary ops."""
 
 import functools
+import runpy
 import subprocess
 import sys
 
@@ -81,6 +82,15 @@ def test_a_saved_module_runs_where_finegrad_cannot_be_imported(tmp_path):
     command = [sys.executable, "-I", "-c", LOAD_WITHOUT_FINEGRAD, "modules.pt"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == list(cases), done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:Was not able to save")
+@pytest.mark.parametrize("name", ["triangle", "surrogate_in_a_recurrence"])
+def test_a_module_can_be_written_out_as_source(name, tmp_path):
+    function, make_args = programs.ALL[name]
+    exported(name).to_folder(tmp_path, "Loop")
+    module = runpy.run_path(tmp_path / "module.py")["Loop"]()
+    torch.testing.assert_close(observe(module, make_args(3)), observe(function, make_args(3)))
 
 
 def test_a_lane_that_no_gradient_reaches_leaves_no_nan():
