@@ -15,9 +15,11 @@ BROWSER_PACKAGES := chromium fonts-dejavu-core
 # One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
 LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
 CXX_FILES = $(shell find src adapters python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
+# The tests build the stand-in device themselves, so CMake has no command for its files.
+TIDIED = $(filter-out tests/python/devices/%,$(filter %.cpp,$(CXX_FILES)))
 
 .PHONY: build demo test fuzz opinfo bench bench-docs bench-cpp lint format clean packages \
-  bench-libtorch data browser lint-tools configure
+  gpu gpu-kit bench-libtorch data browser lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -29,6 +31,13 @@ test: configure data browser .venv/dev.installed
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+# These two install nothing, so that they serve a machine that reaches no registry.
+gpu:
+	bash scripts/check_gpu.sh $(OPTIONS)
+
+gpu-kit:
+	bash scripts/check_gpu.sh --pack
 
 fuzz: build
 	$(BIN)/python -m tests.python.random_programs $(SEEDS)
@@ -64,7 +73,7 @@ lint: configure lint-tools
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
+	@echo clang-tidy; echo $(TIDIED) | xargs -n 1 -P $$(nproc) \
 	  clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
 
 format: lint-tools

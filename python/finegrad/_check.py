@@ -39,6 +39,13 @@ def checked_call(
         return runner.call(function, args, kwargs)
     arguments = dict(_flatten("args", args)) | dict(_flatten("kwargs", kwargs))
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+    if not all(tensor.is_cpu for tensor in tensors.values()):
+        warnings.warn(
+            "jit(check=True): a forked process cannot use a device, so the plain function ran. "
+            "Check the function on the CPU.",
+            stacklevel=3,
+        )
+        return function(*args, **kwargs)
     sources = _gradient_sources(tensors)
 
     def observe(result: Any) -> Observations:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from finegrad import _dag_edits, _dag_formats, _dag_node, _neat
+from finegrad import _dag_edits, _dag_formats, _dag_node, _device, _neat
 from finegrad._dag_edits import Origins, Values
+from finegrad._jit import jit
 from finegrad._native import Wiring, dag_call
 
 Edges = Tensor | Iterable[Sequence[int]]
@@ -23,6 +24,17 @@ def _evaluate(wirings: Wiring | list[Wiring], all_units: bool, *operands: Any) -
     if is_dynamo_compiling():
         compiler: Any = torch.compiler
         return cast(Tensor, compiler.disable(_evaluate)(wirings, all_units, *operands))
+    result = dag_call(wirings, all_units, *operands)
+    if result is not None:
+        return result
+    if _device.suit_a_plan(operands):
+        return _planned(wirings, all_units, *operands)
+    return _dag_node.in_ops(wirings, all_units, operands)
+
+
+@jit
+def _planned(wirings: Wiring | list[Wiring], all_units: bool, *operands: Tensor) -> Tensor:
+    """On a device, a network runs as any decorated function does."""
     result = dag_call(wirings, all_units, *operands)
     return _dag_node.in_ops(wirings, all_units, operands) if result is None else result
 

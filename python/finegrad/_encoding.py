@@ -23,13 +23,13 @@ def _is_strided(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, Parameter)
         and tensor.layout is torch.strided
-        and tensor.is_cpu
         and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
     )
 
 
 def can_hold(tensor: Tensor) -> bool:
-    return _is_strided(tensor) and tensor.dtype in _NATIVE and tensor.dim() <= _MAX_RANK
+    is_plain = _is_strided(tensor) and tensor.is_cpu
+    return is_plain and tensor.dtype in _NATIVE and tensor.dim() <= _MAX_RANK
 
 
 def _may_overlap(tensor: Tensor) -> bool:
@@ -86,7 +86,7 @@ class Sparse(NamedTuple):
 
 
 def _take_apart(tensor: Tensor) -> Sparse | None:
-    if type(tensor) not in (Tensor, Parameter) or tensor.requires_grad:
+    if type(tensor) not in (Tensor, Parameter) or tensor.requires_grad or not tensor.is_cpu:
         return None
     parts: tuple[Tensor, ...]
     if tensor.layout is torch.sparse_coo:
@@ -99,7 +99,7 @@ def _take_apart(tensor: Tensor) -> Sparse | None:
 
 
 def _encode_input(tensor: Tensor) -> Tensor | None:
-    if not _is_strided(tensor) or _may_overlap(tensor):
+    if not _is_strided(tensor) or not tensor.is_cpu or _may_overlap(tensor):
         return None
     with torch.enable_grad():
         encoding = encode(tensor)

@@ -9,6 +9,12 @@ from typing import Literal, NamedTuple
 from finegrad._jit import runner_of
 from finegrad._split import Passes
 
+_EXECUTORS = {
+    "host": "on the host, with one transfer each way",
+    "module": "on the device, as an exported module",
+    "kernels": "on the device, as a CUDA graph of kernels",
+}
+
 
 class Unbatched(NamedTuple):
     """A line whose ops take many steps."""
@@ -56,6 +62,14 @@ class Explanation:
     """Why the last backward pass through that plan could not become a plan itself."""
     unbatched: list[Unbatched] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
+    device: str | None = None
+    """Where the call's tensors are, if not on the CPU."""
+    executor: Literal["host", "module", "kernels"] | None = None
+    """What computed its results, if it has a device."""
+    executor_reason: str | None = None
+    """Why that is the host, or a module in place of kernels."""
+    backward_executor: Literal["host", "module", "kernels"] | None = None
+    """The same for the last backward pass through a plan that runs on the device."""
 
     def __repr__(self) -> str:
         lines = [f"mode: {self.mode}" + ("" if self.native else " (the plain function)")]
@@ -64,6 +78,12 @@ class Explanation:
         if self.remedy:
             lines.append(f"  {self.remedy}")
         lines.append(f"replayed: {self.replays} of {self.calls} calls")
+        if self.executor:
+            lines.append(f"device: {self.device}; ran {_EXECUTORS[self.executor]}")
+        if self.executor_reason:
+            lines.append(f"  because {self.executor_reason}")
+        if self.backward_executor:
+            lines.append(f"  backward ran {_EXECUTORS[self.backward_executor]}")
         if self.mode == "replay":
             lines.append(f"forward: {self.ops} ops recorded, {self.steps} steps run")
         if self.backward_ops:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from finegrad._device import DeviceGenerator, on_device
 from finegrad._encoding import EncodedInputs, Sparse, can_hold, decode, encode
 from finegrad._torch import differentiate
 from finegrad._traits import NORMS, SOMETIMES_RANDOM, traits_of
@@ -177,17 +178,18 @@ class Operation(_Recorded):
     """One call of a PyTorch function. It writes only to copies, which lead its outputs."""
 
     writes_unversioned = False
+    is_on_device = False
 
     def __init__(
         self, function: Any, args: Any, kwargs: dict[str, Any], inputs: EncodedInputs | None = None
     ) -> None:
-        self.function = function
+        self.function = self._call = function
         self.name, self.is_query, in_place, is_opaque = traits_of(function)
         if inputs is not None and not in_place:
             args = tuple(map(inputs.taken_apart, args))
         self.arguments, self._operands, constants = _hollow((args, kwargs))
         self.input_count = len(self._operands)
-        self.generators = [torch.default_generator]
+        self.generators: list[Any] = [torch.default_generator]
         self.generators += [item for item in constants if type(item) is torch.Generator]
         if kwargs:
             in_place |= kwargs.get("inplace") is True
@@ -215,22 +217,28 @@ class Operation(_Recorded):
             operands[i] = decode(given[i], dtype)
         args, kwargs = fill(self.arguments, operands)
         args = [item.build() if type(item) is Sparse else item for item in args]
-        template, results, values = _hollow(self.function(*args, **kwargs))
+        template, results, values = _hollow(self._call(*args, **kwargs))
         return _Run(given, operands, template, values, results, [encode(t) for t in results])
 
     def _outputs(self, run: _Run) -> list[Tensor]:
         return [run.given[i] for i in self.written] + [run.encodings[k] for k in self.fresh]
 
     def start(
-        self, inputs: Sequence[Tensor], models: Sequence[Tensor | None], is_traced: bool
+        self,
+        inputs: Sequence[Tensor],
+        models: Sequence[Tensor | None],
+        is_traced: bool,
+        device: torch.device | None,
     ) -> Outcome | None:
-        """Run it for the first time. None, with no effect, if it needs PyTorch's own tensors."""
+        """Run it for the first time. None, with no effect, if it needs PyTorch's own tensors.
+
+        `device` is where PyTorch would run it, if not on the CPU.
+        """
         self.encoded = [(i, model.dtype) for i, model in enumerate(models) if model is not None]
         # On a copy, PyTorch would not see an overlap that it refuses.
         if any(overlap(inputs[i], t) for i in self.outs for t in inputs if t is not inputs[i]):
             return None
-        states = [] if self.is_query else [(g, g.get_state()) for g in self.generators]
-        run = self._run(inputs)
+        states, run = self._run_first(inputs, device)
         if any(not tensor.is_inference() and tensor._version for tensor in inputs):
             raise RuntimeError(
                 f"{self.name}: expected an op that writes to an operand to say so by its name or "
@@ -260,10 +268,28 @@ class Operation(_Recorded):
         self.is_plain = not values and self._is_plain(places, run.template, [*inputs, *outputs])
         return Outcome(outputs, places, run.template)
 
+    def _run_first(self, inputs: Sequence[Tensor], device: torch.device | None) -> tuple[Any, _Run]:
+        """The generators' states before it, and its run. A random op moves to the device."""
+
+        def run() -> tuple[Any, _Run]:
+            states = [] if self.is_query else [(g, g.get_state()) for g in self.generators]
+            return states, self._run(inputs)
+
+        if device is None or len(self.generators) == 1:
+            states, result = run()
+            if device is None or not self._drew(states):
+                return states, result
+            _restore(states)
+        self.is_on_device = True
+        self._call = on_device(self.function, device, map_leaves)
+        self.generators.append(DeviceGenerator(device))
+        return run()
+
     def _is_plain(self, places: list[Place], template: Any, tensors: list[Tensor]) -> bool:
         """Whether later calls of its kind can take the short way. An empty tensor shows nothing."""
         if (
             self.encoded
+            or self.is_on_device
             or self.is_query
             or self.state_count
             or self.outs

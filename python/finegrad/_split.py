@@ -72,6 +72,13 @@ class Passes:
         if self._jitted._finegrad_replay is False:
             self._jitted = Jitted(self._function, replay=None, check=False)
 
+    def _suit_device(self, has_loop: bool) -> None:
+        """Without a loop PyTorch's own graph is as fast there, and can be halved op by op."""
+        if has_loop:
+            self._use_plans()
+        elif self._jitted._finegrad_replay is False:
+            self._jitted._finegrad_runner = None
+
     def _name_weights(self, weights: list[Tensor], *call: Any) -> Found:
         self._known = found = find_names(self._function, weights, *call)
         return found

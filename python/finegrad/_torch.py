@@ -8,7 +8,9 @@ import functools
 import os
 import sys
 import threading
+import traceback
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -217,6 +219,17 @@ def make_mode(handler: Callable[..., Any]) -> TorchFunctionMode:
 FORWARD_LEVEL = (torch.autograd.forward_ad, "_current_level")
 
 
+function_mode_count = _C._len_torch_function_stack
+# The modes that have given a call its default device.
+FOLLOWED_MODES: weakref.WeakSet[TorchFunctionMode] = weakref.WeakSet()
+
+
+def only_device_mode() -> Any:
+    """The mode that sets the default device, unless there is none or another is active too."""
+    modes = _torch.overrides._get_current_function_mode_stack()
+    return modes[0] if len(modes) == 1 and type(modes[0]) is DeviceContext else None
+
+
 def unfollowed_modes() -> list[tuple[Callable[[], object], str]]:
     """The modes under which the plain function runs, each with a query that is true in it."""
     saved_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
@@ -228,7 +241,7 @@ def unfollowed_modes() -> list[tuple[Callable[[], object], str]]:
         (_C._is_any_autocast_enabled, "autocast"),
         (_C.is_inference_mode_enabled, "inference mode"),
         (_C._len_torch_dispatch_stack, "a TorchDispatchMode"),
-        (_C._len_torch_function_stack, "a TorchFunctionMode or a default device"),
+        (function_mode_count, "a TorchFunctionMode or a default device"),
         (_C._is_torch_function_all_disabled, "DisableTorchFunction"),
         (saved_hooks, "a saved-tensor hook"),
     ]
@@ -238,10 +251,10 @@ def needs_pytorch() -> bool:
     """Whether a body has entered a mode that finegrad's ops know nothing of."""
     modes = _torch.overrides._get_current_function_mode_stack()
     return bool(
-        any(type(mode) is not _Mode for mode in modes)
+        any(type(mode) is not _Mode and mode not in FOLLOWED_MODES for mode in modes)
         or _C._len_torch_dispatch_stack()
         or _C._autograd._top_saved_tensors_default_hooks(True)
-        or torch.is_autocast_enabled("cpu")
+        or _C._is_any_autocast_enabled()
         or torch.is_inference_mode_enabled()
         or torch.is_anomaly_enabled()
         or getattr(*FORWARD_LEVEL) >= 0
@@ -408,11 +421,20 @@ def inputs_of_pass() -> set[int] | None:
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code.co_name != "apply":
         frame = frame.f_back
-    if frame is None or frame.f_back is None or frame.f_back.f_code is not _RUN_BACKWARD:
+    if frame is None:
         return None
-    inputs = frame.f_back.f_locals["args"][3:4]
-    known = inputs and all(isinstance(item, Tensor) for item in inputs[0])
-    return {id(item) for item in inputs[0]} if known else None
+    # A device's thread runs the passes of all threads, and the inputs of any may be this one's.
+    callers = [frame.f_back] if frame.f_back else _frames_of_all_threads()
+    given = [caller.f_locals["args"][3:4] for caller in callers if caller.f_code is _RUN_BACKWARD]
+    if not given or not all(given):
+        return None
+    inputs = [item for (items,) in given for item in items]
+    return set(map(id, inputs)) if all(isinstance(item, Tensor) for item in inputs) else None
+
+
+def _frames_of_all_threads() -> list[types.FrameType]:
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return [frame for stack in stacks for frame, _ in stack]
 
 
 def is_batched(seed: Tensor) -> bool:

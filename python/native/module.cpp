@@ -1,6 +1,7 @@
 // The extension module `finegrad._native`.
 #include "native/call/call.h"
 #include "native/call/python_api.h"
+#include "native/cuda/device_program.h"
 #include "native/dag/dag.h"
 #include "native/export/export.h"
 #include "native/ops/dispatch.h"
@@ -32,4 +33,5 @@ NB_MODULE(_native, module) {
   bind_show(module);
   bind_offload(module);
   bind_split(module);
+  bind_cuda(module);
 }

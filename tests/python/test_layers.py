@@ -15,6 +15,7 @@ LAYERS = [
     "autograd",
     "plan",
     "exec",
+    "cuda",
     "jit",
     "region",
     "export",

@@ -10,7 +10,7 @@
 #include "native/call/fallback.h"
 #include "native/call/leaks.h"
 #include "native/call/members.h"
-#include "native/call/state.h"
+#include "native/cuda/placement.h"
 #include "native/tensor/lazy_number.h"
 #include "native/track/track.h"
 
@@ -80,7 +80,10 @@ void run_signal_handlers() {
 }  // namespace
 
 Quiet::Quiet() {
-  if (innermost == nullptr || (!innermost->open && innermost->outer == nullptr)) return;
+  if (innermost == nullptr) return;
+  const Placement* placement = innermost->imports.placement.get();
+  const bool has_device_mode = placement != nullptr && placement->is_default();
+  if (!innermost->open && innermost->outer == nullptr && !has_device_mode) return;
   disabled_ = pytorch.disable_torch_function();
   call_method(disabled_, FINEGRAD_NAME("__enter__"));
 }
@@ -147,6 +150,7 @@ Call::Call() : state_(std::make_unique<State>()) {
   state_->call = this;
   state_->outer_modes = modes;
   state_->passive = !adopt_modes();
+  adopt_default_device(state_->imports);
   state_->outer = std::exchange(innermost, state_.get());
   state_->outer_active = std::exchange(active, state_->passive ? nullptr : state_.get());
 }
@@ -175,11 +179,13 @@ nb::object Call::run(nb::handle function, const Arguments& arguments) {
   State& state = *state_;
   std::vector<nb::object> held;
   std::vector<PyObject*> values;
+  state.imports.defers_fetching = true;
   state.holders.push_back(nb::borrow(function));
   for (PyObject* value : all_of(arguments)) {
     if (!is_tensor(value)) state.holders.push_back(nb::borrow(value));
     values.push_back(held.emplace_back(native_argument(*this, value)).ptr());
   }
+  fetch_imports(state.imports);
   state.origin = is_tracing() ? Origin::Shared : Origin::Exclusive;
   open_call(state);
   try {

@@ -33,7 +33,6 @@ bool is_whole_history(State& state) {
     return false;
   const Quiet quiet;
   return std::ranges::all_of(state.imports.all(), [](const Import& import) {
-    if (!nb::getattr(import.real, FINEGRAD_NAME("is_cpu")).is(Py_True)) return false;
     return !import.source || (!import.source->snapshot && !has_hooks(import.real));
   });
 }
@@ -52,7 +51,8 @@ void Capture::begin(State& state) {
 void Capture::take(State& state, nb::handle result) {
   if (listing) listing->stop();
   std::vector<NativeTensor*> natives;
-  if (state.passive || !find_natives(*state.call, result.ptr(), natives, kNesting) ||
+  has_device = state.imports.placement != nullptr;
+  if (state.passive || has_device || !find_natives(*state.call, result.ptr(), natives, kNesting) ||
       !is_whole_history(state)) {
     state.capture = nullptr;
     return;

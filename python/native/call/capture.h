@@ -33,6 +33,7 @@ struct Capture {
   bool is_taken() const { return watches != nullptr; }
 
   bool wants_listing = false;
+  bool has_device = false;  // then nothing is taken
   std::optional<Recorder> listing;
   std::vector<Taken> results;
   std::vector<Taken> imports;

@@ -5,7 +5,7 @@ namespace finegrad::python {
 nb::object parts_of_input(PyObject* real) {
   State* state = own_call();
   const Quiet quiet;
-  if (state == nullptr || !is_real(real) || memory_of(real)) return nb::none();
+  if (state == nullptr || !is_real(real) || memory_on_any_device(real)) return nb::none();
   if (!state->encoded_inputs) state->encoded_inputs = pytorch.module.attr("EncodedInputs")();
   return state->encoded_inputs.attr("add")(nb::handle(real));
 }

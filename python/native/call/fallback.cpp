@@ -18,6 +18,7 @@
 #include "native/call/plain_fallback.h"
 #include "native/call/state.h"
 #include "native/call/tally.h"
+#include "native/cuda/placed_ops.h"
 
 namespace finegrad::python {
 namespace {
@@ -187,7 +188,8 @@ class Fallback {
     try {
       const InPyTorch in_pytorch;
       const Quiet quiet;
-      outcome = operation_.attr("start")(export_inputs(inputs_), models, is_traced);
+      outcome = operation_.attr("start")(export_inputs(inputs_), models, is_traced,
+                                         device_of_running_op());
     } catch (const nb::python_error&) {
       refuse_replay(name_ + " raised an exception");
       throw;

@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "native/call/graph_part.h"
-#include "native/call/state.h"
 #include "native/call/swaps.h"
+#include "native/cuda/placement.h"
 
 namespace finegrad::python {
 namespace {
@@ -51,7 +51,7 @@ nb::object export_level(nb::handle /*original*/, const Arguments& arguments) {
   if (level > 0) nb::setattr(node, FINEGRAD_NAME("level"), nb::int_(level));
   nb::list exported;
   for (size_t i = part.first_output[level]; i < part.first_output[level + 1]; ++i)
-    exported.append(export_tensor(part.outputs[i]));
+    exported.append(export_result(part.outputs[i]));
   static float nothing = 0;
   if (level + 2 < part.first_output.size())
     exported.append(
@@ -76,6 +76,15 @@ std::vector<size_t> arrange(GraphPart& part, const Component& component,
   }
   part.first_output.push_back(part.outputs.size());
   return order;
+}
+
+void note_device(GraphPart& part, std::span<const nb::object> inputs) {
+  const Placement* placement = current_placement();
+  if (placement == nullptr) return;
+  part.device = nb::borrow(placement->device());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (is_cpu(inputs[i])) part.host_inputs.push_back(i);
+  }
 }
 
 nb::object make_node(nb::handle node, std::span<const nb::object> inputs) {
@@ -122,6 +131,7 @@ void attach(std::span<const Tensor> outputs, std::span<const Result> earlier,
       inputs.push_back(earlier[i].real);
       part.results.push_back(remember(earlier[i], {}));
     }
+    note_device(part, std::span(inputs).subspan(1));
     for (size_t level = 0; level + 1 < part.first_output.size(); ++level) {
       part.first_result.push_back(part.results.size());
       const nb::object made = make_node(known.node, inputs);

@@ -7,7 +7,7 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "native/call/graph_part.h"
-#include "native/call/state.h"
+#include "native/cuda/device_plan.h"
 
 namespace finegrad::python {
 namespace {
@@ -41,7 +41,7 @@ Tensor seed_value(Call& call, nb::handle seed) {
   }
   const Quiet quiet;
   const std::optional<Memory> memory = memory_of(seed.ptr());
-  if (!memory) return {};
+  if (!memory) return borrow_gradient(seed);
   return borrow(memory->data, memory->layout, memory->dtype,
                 std::make_unique<Loan>(nb::borrow(seed)));
 }
@@ -99,6 +99,7 @@ void require_unread(const Watches& changed, std::span<const Tensor> outputs) {
 
 // The outputs of a replay hide how they depend on each other, so they move to the rebuilt tape.
 void unfold(GraphPart& part, const Watches& changed) {
+  if (part.device) DevicePlan::fetch_for_sweep(part.outputs);
   Tensors live;
   for (const Tensor& output : part.outputs) {
     if (!output.defined()) continue;
@@ -157,17 +158,30 @@ std::vector<size_t> leaves_asked(const GraphPart& part, nb::handle first_node) {
 }
 
 // A tuple of `size`, with each gradient at its place and None elsewhere.
-nb::object spread(Tensors gradients, std::span<const size_t> places, size_t size) {
+nb::object spread(Tensors gradients, std::span<const size_t> places, size_t size,
+                  bool is_new_on_device = false) {
   nb::list results;
   for (size_t i = 0; i < size; ++i) results.append(nb::none());
   for (size_t i = 0; i < places.size(); ++i) {
     Tensor& gradient = gradients[i];
     if (!gradient.defined()) continue;
     // PyTorch adds to a gradient in place, so each gets memory that nothing else can reach.
-    if (modes.grad_enabled || !is_exclusive(gradient.root())) gradient = clone(gradient);
-    results[places[i]] = modes.grad_enabled ? wrapped(gradient) : export_tensor(gradient);
+    const bool is_own = is_exclusive(gradient.root()) || is_new_on_device;
+    if (modes.grad_enabled || !is_own) gradient = clone(gradient);
+    results[places[i]] = modes.grad_enabled ? wrapped(gradient) : export_result(gradient);
   }
   return nb::tuple(results);
+}
+
+// A call that has a device gives every gradient there.
+nb::object with_host_inputs(const GraphPart& part, nb::object gradients) {
+  if (part.host_inputs.empty()) return gradients;
+  const Quiet quiet;
+  nb::list placed(gradients);
+  for (const size_t i : part.host_inputs) {
+    if (!placed[i].is_none()) placed[i] = placed[i].attr("cpu")();
+  }
+  return nb::tuple(placed);
 }
 
 void release(GraphPart& part, std::span<const size_t> spent) {
@@ -251,6 +265,7 @@ void share_sweep(GraphPart& part, GraphPart::Start& start, std::vector<size_t>& 
 nb::object sweep_all(GraphPart& part, nb::handle first_node, const nb::tuple& given, bool again,
                      bool is_row) {
   Call call;
+  resume_on(part.device);
   Seeds seeds;
   if (!seeds.take(call, given, 0)) return nb::none();
   const Watches changed = changed_watches(part);
@@ -264,14 +279,18 @@ nb::object sweep_all(GraphPart& part, nb::handle first_node, const nb::tuple& gi
   if (!is_row) share_sweep(part, start, asked);
   std::vector<Ref<Node>> leaves;
   for (const size_t i : asked) leaves.push_back(part.leaves[i]);
-  Tensors gradients(leaves.size());
-  if (!start.outputs.empty())
+  std::optional<Tensors> on_device;
+  if (part.device && !start.outputs.empty())
+    on_device = DevicePlan::differentiate(start.outputs, leaves, start.seeds);
+  Tensors gradients = on_device.value_or(Tensors(leaves.size()));
+  if (!on_device && !start.outputs.empty())
     gradients = leaf_gradients(start.outputs, leaves, start.seeds, options);
   start = {};
   leaves.clear();
   if (spent) release(part, seeds.positions);
-  return call.finish(
-      spread(std::move(gradients), asked, part.leaf_inputs() + part.earlier_count()));
+  const size_t size = part.leaf_inputs() + part.earlier_count();
+  return with_host_inputs(
+      part, call.finish(spread(std::move(gradients), asked, size, on_device.has_value())));
 }
 
 // One sweep that stops at each level, from the first that the pass reaches.
@@ -287,8 +306,10 @@ class StagedPass {
   // A gradient for each result of the level below, or as `sweep_all` for the lowest.
   nb::object run(size_t level, const nb::tuple& given, bool again) {
     Call call;
+    resume_on(part_.device);
     Seeds seeds;
     if (!seeds.take(call, given, part_.first_output[level])) return nb::none();
+    if (part_.device) DevicePlan::fetch_for_sweep({}, seeds.values);
     const bool keep = keeps_graph(again);
     if (!sweep_) {
       unfold(part_, changed_ = changed_watches(part_));
@@ -307,7 +328,8 @@ class StagedPass {
       asked_.clear();
       if (!keep && any_node(outputs_at(part_, seeded_), saves_values)) release(part_, seeded_);
     }
-    return call.finish(std::move(gradients));
+    gradients = call.finish(std::move(gradients));
+    return level == 0 ? with_host_inputs(part_, std::move(gradients)) : gradients;
   }
 
  private:

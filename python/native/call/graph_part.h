@@ -18,6 +18,8 @@ struct GraphPart {
   std::vector<size_t> first_output, first_result;
   std::shared_ptr<Watches> watches;
   bool exclusive = false;
+  nb::object device;                // of its call; null for the CPU
+  std::vector<size_t> host_inputs;  // if it has one: those after the part that are on the CPU
 
   // A gradient's tape leads into that of the part which gave it. Hooks and custom functions there
   // must see their whole gradient at once, so that part sweeps for both if the pass reaches it.

@@ -10,6 +10,7 @@
 #include "native/call/members.h"
 #include "native/call/state.h"
 #include "native/call/torch_views.h"
+#include "native/cuda/placement.h"
 
 namespace finegrad::python {
 namespace {
@@ -105,6 +106,7 @@ class Handover {
   void run() {
     collect();
     const Quiet quiet;
+    if (state_.imports.placement) state_.imports.placement->write_back(state_.imports);
     // A leaf's gradient is one more object, and may be a leaf itself.
     while (!inner_leaves_.empty()) {
       const Tensor leaf = std::move(inner_leaves_.back());
@@ -151,7 +153,7 @@ class Handover {
     auto source = std::make_shared<Source>();
     const Mirror* mirror = mirror_of(value.storage());
     source->real =
-        export_tensor(mirror != nullptr ? mirror->original : value).attr("requires_grad_")();
+        export_result(mirror != nullptr ? mirror->original : value).attr("requires_grad_")();
     if (const Tensor& gradient = as_leaf(node)->grad; gradient.defined()) {
       take(as_native(gradients_.emplace_back(source->real, wrapped(gradient)).second.ptr()));
     }
@@ -197,7 +199,7 @@ class Handover {
       const Mirror* mirror = mirror_of(*root.storage);
       if (mirror != nullptr) group.exact = nullptr;
       group.real =
-          mirror != nullptr ? export_tensor(mirror->original) : export_resizable(group.whole);
+          mirror != nullptr ? export_result(mirror->original) : export_resizable(group.whole);
     }
     return group.real.is_valid();
   }
@@ -376,7 +378,7 @@ class Handover {
 void hand_over(State& state, bool body_continues) {
   state.encoded_inputs.reset();
   if (body_continues) state.capture = nullptr;
-  if (state.live.first() == nullptr && state.imports.all().empty()) return;
+  if (state.live.first() == nullptr && state.imports.all().empty()) return state.imports.clear();
   Handover(state, body_continues).run();
 }
 

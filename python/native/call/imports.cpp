@@ -3,8 +3,8 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
-#include "native/call/state.h"
 #include "native/call/write_observer.h"
+#include "native/cuda/placement.h"
 
 namespace finegrad::python {
 namespace {
@@ -72,6 +72,7 @@ void Loan::before_write(Root& /*root*/, bool /*recorded*/) {
 
 void Loan::after_write(Root& root, bool recorded) {
   Mirrored::after_write(root, recorded);
+  is_newer = !is_on_host;
   if (import != nullptr) return import->owner->after_write(*import, root, recorded);
   if (root.kind == Root::Kind::Unversioned) return;
   const nb::gil_scoped_acquire gil;
@@ -84,13 +85,20 @@ Import* Imports::add(PyObject* real) {
   {
     const Quiet quiet;
     std::optional<Memory> memory = memory_of(real);
+    const bool is_remote = !memory;
+    if (is_remote) memory = remote_memory_of(real);
     if (!memory) return nullptr;
     made.memory = std::move(*memory);
     made.version = version_of(real);
     made.value = borrow(made.memory.data, made.memory.layout, made.memory.dtype,
                         std::make_unique<Loan>(call_method(real, FINEGRAD_NAME("detach"))));
     made.storage = Ref(&made.value.storage());
-    if (nb::getattr(real, FINEGRAD_NAME("requires_grad")).is(Py_True)) {
+    made.loan().is_on_host = !is_remote;
+    if (placement && !is_remote) placement->note_host_tensor();
+    const bool requires_grad = nb::getattr(real, FINEGRAD_NAME("requires_grad")).is(Py_True);
+    if (is_remote && (!defers_fetching || (requires_grad && made.memory.layout->may_overlap())))
+      placement->fetch(*this, &made);
+    if (requires_grad) {
       made.source = make_source(real, made.memory.layout);
       made.value = make_mirrored_leaf(made.value, made.source);
     }
@@ -121,6 +129,7 @@ void Imports::clear() {
   }
   by_identity_.clear();
   any_written_ = false;
+  if (placement) placement->forget();
   // Dropping a tensor can run any Python code, which must find the list empty.
   std::list<Import>().swap(all_);
 }

@@ -24,6 +24,7 @@ struct Source : Leaf {
 inline Source* source_of(const Node* leaf) { return dynamic_cast<Source*>(as_leaf(leaf)); }
 
 class Imports;
+class Placement;
 struct Import;
 
 // Keeps a torch tensor's memory alive, and tells its call or PyTorch of writes.
@@ -31,7 +32,12 @@ struct Loan : Mirrored {
   nb::object alias;          // shares the tensor's memory and version counter, but not its history
   Import* import = nullptr;  // null once the call has let go of it
 
-  explicit Loan(nb::object tensor) : alias(std::move(tensor)) {}
+  // For a tensor on a device: its elements on the host, once they have been fetched, and whether
+  // those have been written since.
+  nb::object copy;
+  bool is_newer = false;
+
+  explicit Loan(nb::object tensor) : alias(std::move(tensor)) { is_on_host = true; }
   void before_write(Root& root, bool recorded) override;
   void after_write(Root& root, bool recorded) override;
 };
@@ -80,6 +86,12 @@ class Imports {
 
   void before_write(Import& target);
   void after_write(Import& target, const Root& root, bool recorded);
+
+  // See native/cuda/placement.h. It is null while every tensor is on the CPU.
+  std::shared_ptr<Placement> placement;
+  bool stays_on_host = false;
+  bool defers_fetching = false;  // until a body or a plan on the host starts
+  nb::handle expected;           // for `finegrad._device.HostCopies`
 
  private:
   void share_history(Import& written);

@@ -18,6 +18,7 @@ struct Mirror;
 // The lender of a storage that may have mirrors.
 struct Mirrored : Dated {
   std::vector<Mirror*> mirrors;
+  bool is_on_host = false;  // in a call that has a device, PyTorch would keep it on the CPU
 
   void after_write(Root& root, bool recorded) override;
   void refresh() const;

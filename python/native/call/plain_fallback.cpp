@@ -6,6 +6,7 @@
 #include "finegrad/ops/write.h"
 #include "native/call/plain_op.h"
 #include "native/call/state.h"
+#include "native/cuda/placed_ops.h"
 
 namespace finegrad::python {
 namespace {
@@ -105,7 +106,8 @@ std::optional<PlainCall> PlainCall::of(PyObject* function, const Arguments& argu
     return std::nullopt;
   }
   PlainCall call{function, arguments};
-  call.kind = hash_mix(address(function), modes.grad_enabled ? 1 : 0);
+  call.kind = hash_mix(address(function),
+                       (modes.grad_enabled ? 1 : 0) + (device_of_running_op().is_none() ? 0 : 2));
   if (arguments.keywords != nullptr) add_constant(arguments.keywords, call.kind);
   for (PyObject* value : all_of(arguments)) {
     if (!add_argument(value, call)) return std::nullopt;

@@ -78,6 +78,29 @@ nb::object export_memory(const Array& array, Storage* owner) {
   return nb::steal(static_cast<PyObject*>(object));
 }
 
+std::optional<Memory> describe(PyObject* real, bool on_cpu) {
+  const nb::handle type = nb::handle(real).type();
+  if (!type.is(pytorch.tensor_type) && !type.is(pytorch.parameter_type)) return std::nullopt;
+  Description found{};
+  if (exchange->describe(real, &found) != 0) {
+    PyErr_Clear();  // sparse, nested, batched and meta tensors have no strided memory
+    return std::nullopt;
+  }
+  const DataType* kind = std::ranges::find(kDataTypes, found.dtype);
+  if ((on_cpu && found.device_type != kCpu) || found.rank > kMaxRank ||
+      kind == std::end(kDataTypes) || call_method(real, FINEGRAD_NAME("is_neg")).is(Py_True)) {
+    return std::nullopt;
+  }
+  const auto rank = static_cast<size_t>(found.rank);
+  Memory memory{static_cast<std::byte*>(found.data) + found.byte_offset,
+                Layout(std::span(found.sizes, rank), std::span(found.strides, rank)),
+                static_cast<DType>(kind - kDataTypes)};
+  const bool lacks_memory = found.data == nullptr && memory.layout->numel > 0;
+  const bool misaligned = reinterpret_cast<uintptr_t>(memory.data) % size_of(memory.dtype) != 0;
+  if (lacks_memory || misaligned) return std::nullopt;
+  return memory;
+}
+
 }  // namespace
 
 void load_pytorch() {
@@ -113,28 +136,9 @@ TorchGradMode::~TorchGradMode() {
   Py_XDECREF(PyObject_CallOneArg(pytorch.set_grad_enabled.ptr(), before_));
 }
 
-std::optional<Memory> memory_of(PyObject* real) {
-  const nb::handle type = nb::handle(real).type();
-  if (!type.is(pytorch.tensor_type) && !type.is(pytorch.parameter_type)) return std::nullopt;
-  Description found{};
-  if (exchange->describe(real, &found) != 0) {
-    PyErr_Clear();  // sparse, nested, batched and meta tensors have no strided memory
-    return std::nullopt;
-  }
-  const DataType* kind = std::ranges::find(kDataTypes, found.dtype);
-  if (found.device_type != kCpu || found.rank > kMaxRank || kind == std::end(kDataTypes) ||
-      call_method(real, FINEGRAD_NAME("is_neg")).is(Py_True)) {
-    return std::nullopt;
-  }
-  const auto rank = static_cast<size_t>(found.rank);
-  Memory memory{static_cast<std::byte*>(found.data) + found.byte_offset,
-                Layout(std::span(found.sizes, rank), std::span(found.strides, rank)),
-                static_cast<DType>(kind - kDataTypes)};
-  const bool lacks_memory = found.data == nullptr && memory.layout->numel > 0;
-  const bool misaligned = reinterpret_cast<uintptr_t>(memory.data) % size_of(memory.dtype) != 0;
-  if (lacks_memory || misaligned) return std::nullopt;
-  return memory;
-}
+std::optional<Memory> memory_of(PyObject* real) { return describe(real, true); }
+
+std::optional<Memory> memory_on_any_device(PyObject* real) { return describe(real, false); }
 
 nb::object export_tensor(const Tensor& x) {
   if (x.numel() > 0) {

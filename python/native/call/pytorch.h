@@ -49,6 +49,8 @@ struct Memory {
 
 // Nothing if finegrad cannot hold the tensor.
 std::optional<Memory> memory_of(PyObject* real);
+// The same, whether or not the host can read that memory.
+std::optional<Memory> memory_on_any_device(PyObject* real);
 
 // A torch.Tensor without history on the same memory, which it keeps alive.
 nb::object export_tensor(const Tensor& x);

@@ -2,6 +2,7 @@
 
 #include "finegrad/autograd/view_set.h"
 #include "finegrad/ops/views.h"
+#include "native/cuda/placement.h"
 
 namespace finegrad::python {
 namespace {
@@ -23,8 +24,8 @@ nb::object export_resizable(const Tensor& x) {
   constexpr int64_t kLargestMoved = 1 << 16;
   const bool moves = x.storage().refs == 1 && !x.storage().lent &&
                      x.layout()->covers(x.storage().size) && x.numel() <= kLargestMoved;
-  const nb::object real = export_tensor(x);
-  return moves ? call_method(real, FINEGRAD_NAME("clone")) : real;
+  const nb::object real = export_result(x);
+  return moves && current_placement() == nullptr ? call_method(real, FINEGRAD_NAME("clone")) : real;
 }
 
 nb::object view_of(nb::handle base, const Tensor& base_value, const Tensor& value) {
@@ -39,7 +40,7 @@ nb::object view_of_original(nb::handle base, const Mirror& mirror, const Tensor&
   const std::optional<Tensor> view = mirror.in_original(value);
   if (view) return steered(view_of(base, mirror.original, *view), mirror.copy->size, place, all);
   // Where no view has these elements, PyTorch has made a copy too.
-  const nb::object copy = pytorch.module.attr("empty")(all[0], all[1], base.attr("dtype"));
+  const nb::object copy = base.attr("new_empty_strided")(all[0], all[1]);
   return copy.attr("copy_")(base).attr("as_strided")(*place);
 }
 

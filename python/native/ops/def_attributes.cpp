@@ -80,7 +80,7 @@ void def_descriptions() {
   def(".layout", "self", [](In) { return strided(); });
   def("is_floating_point", "input", [](In x) { return is_floating(x.dtype()); });
   def(".is_cpu", "self", [](In) { return true; });
-  def("is_complex .is_cuda .is_meta .is_mps .is_nested .is_quantized .is_sparse", "input",
+  def("is_complex .is_cuda .is_meta .is_mps .is_nested .is_quantized .is_sparse .is_xpu", "input",
       [](In) { return false; });
   def(".is_contiguous", "self, *, ~memory_format=torch.contiguous_format",
       [](In x) { return x.layout()->contiguous; });

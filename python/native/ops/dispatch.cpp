@@ -8,6 +8,7 @@
 #include "finegrad/tensor/observer.h"
 #include "finegrad/trace/tracing.h"
 #include "native/call/python_api.h"
+#include "native/cuda/placed_ops.h"
 #include "native/ops/lazy_operands.h"
 #include "native/ops/native_op.h"
 #include "native/tensor/lazy_number.h"
@@ -120,7 +121,18 @@ PyObject* run(const NativeOp* op, PyObject* function, const Arguments& arguments
       return ask_pytorch(*op, function, arguments, refusal);
     }
   }
+  if (adopt_named_device(op, function, arguments))
+    return run_placed(run, op, function, arguments).release().ptr();
   return fall_back(function, arguments).release().ptr();
+}
+
+nb::object run_anywhere(const NativeOp* op, PyObject* function, const Arguments& arguments) {
+  if (placed_calls != 0) [[unlikely]]
+    return run_placed(run, op, function, arguments);
+  nb::object result = nb::steal(run(op, function, arguments));
+  if (placed_calls != 0 && result) [[unlikely]]
+    return place_result(std::move(result), op, function, arguments);
+  return result;
 }
 
 }  // namespace
@@ -128,8 +140,8 @@ PyObject* run(const NativeOp* op, PyObject* function, const Arguments& arguments
 PyObject* dispatch(const NativeOp* op, PyObject* function, const Arguments& arguments) noexcept {
   return guarded([&] {
     if (LazyNumbers::exist()) [[unlikely]]
-      return nb::steal(run(op, function, LazyOperands(op, arguments).arguments()));
-    return nb::steal(run(op, function, arguments));
+      return run_anywhere(op, function, LazyOperands(op, arguments).arguments());
+    return run_anywhere(op, function, arguments);
   });
 }
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "native/call/pytorch.h"
+#include "native/cuda/placement.h"
 #include "native/track/track.h"
 
 namespace finegrad::python {
@@ -21,7 +21,7 @@ struct Mode {
 // These handles own references that last as long as the process.
 struct Torch {
   std::vector<Mode> modes;
-  nb::handle forward_ad, current_level, is_cpu;
+  nb::handle forward_ad, current_level, mode_count;
   Reason unsupported, dual_level, other_device;
 };
 Torch torch;
@@ -31,8 +31,13 @@ Reason under(const std::string& mode) {
                  "Call the function outside it to use finegrad.");
 }
 
+bool is_out_of_reach(PyObject* real) {
+  return !is_cpu(real) &&
+         !(memory_on_any_device(real) && is_true(devices("will_do")(nb::getattr(real, "device"))));
+}
+
 bool holds_other_device(PyObject* value, int depth) {
-  if (is_tensor(value)) return !is_native(value) && !nb::getattr(value, torch.is_cpu).is(Py_True);
+  if (is_tensor(value)) return !is_native(value) && is_out_of_reach(value);
   if (depth == 0) return false;
   if (PyDict_Check(value)) {
     PyObject* item = nullptr;
@@ -50,12 +55,14 @@ bool holds_other_device(PyObject* value, int depth) {
 }  // namespace
 
 void load_ambient() {
-  torch.is_cpu = PyUnicode_InternFromString("is_cpu");
+  torch.mode_count = nb::getattr(pytorch.module, "function_mode_count").release();
   torch.forward_ad = nb::object(pytorch.module.attr("FORWARD_LEVEL")[0]).release();
   torch.current_level = nb::object(pytorch.module.attr("FORWARD_LEVEL")[1]).release();
   torch.dual_level = under("forward-mode AD");
-  torch.other_device = because("a tensor is not on the CPU, so the plain function ran",
-                               "finegrad speeds up tensors on the CPU only.");
+  torch.other_device =
+      because("a tensor that is not on the CPU cannot be copied there, so the plain function ran",
+              "Use dense tensors of float32, float64, int64, int32 or bool, on a device with "
+              "memory, and outside a CUDA graph capture.");
   try {
     nb::getattr(torch.forward_ad, torch.current_level);
     for (const nb::handle mode : pytorch.module.attr("unfollowed_modes")())
@@ -72,7 +79,9 @@ Reason obstacle(nb::handle args, nb::handle kwargs) {
   if (torch.unsupported) return torch.unsupported;
   for (const Mode& mode : torch.modes) {
     const nb::object state = mode.query();
-    if (is_true(state) && !is_bystander(state)) return mode.reason;
+    if (!is_true(state) || is_bystander(state)) continue;
+    if (!mode.query.is(torch.mode_count) || devices("default_device")().is_none())
+      return mode.reason;
   }
   if (nb::cast<int>(nb::getattr(torch.forward_ad, torch.current_level)) >= 0) {
     return torch.dual_level;

@@ -1,7 +1,8 @@
 // Notices a function of a few large ops that finegrad lacks, and lets PyTorch have all of it.
 //
 // A fallback copies its tensors, and in a plan computes its result twice. A loop of small ops
-// repays that many times over, but a function without one would only be slower.
+// repays that many times over, but a function without one would only be slower. The same holds for
+// the host copies of tensors on a device.
 #pragma once
 
 #include "native/call/tally.h"
@@ -24,7 +25,7 @@ class Bypass {
     Tally before_ = tally;
   };
 
-  static const Reason& reason();
+  const Reason& reason() const;
 
   // Whether the last trial found PyTorch faster.
   bool is_on() const { return pause_ != 0; }
@@ -34,6 +35,7 @@ class Bypass {
  private:
   int64_t pause_ = 0;  // calls from one trial to the next
   int64_t calls_ = 0;
+  bool is_for_transfers_ = false;
   bool has_looped_ = false;  // after that no call may be left to PyTorch, as it could loop again
 };
 

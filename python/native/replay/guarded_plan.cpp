@@ -6,6 +6,7 @@
 #include "finegrad/trace/portable.h"
 #include "native/call/regions.h"
 #include "native/call/state.h"
+#include "native/cuda/device_plan.h"
 #include "native/replay/lazy_recording.h"
 #include "native/tensor/convert.h"
 
@@ -80,8 +81,8 @@ bool GuardedPlan::Input::describes(const Tensor& tensor) const {
 }
 
 GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocation,
-                                          const Census& expected, bool is_lazy,
-                                          const Passes& passes) {
+                                          const Census& expected, bool is_lazy, Passes passes,
+                                          bool has_branches) {
   auto plan = std::make_shared<GuardedPlan>();
   Survey survey = invocation.survey(expected);
   std::vector<Tensor> inputs;
@@ -89,6 +90,7 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   Reason& refusal = recorded.refusal;
   refusal = survey.refusal ? survey.refusal : plan->take_inputs(call, survey, inputs);
 
+  passes.portable |= !refusal && !has_branches && DevicePlan::is_wanted();
   const Portable portable(passes.portable);
   std::optional<Regions::Scope> no_regions;
   if (passes.portable) no_regions.emplace(nullptr);
@@ -130,9 +132,13 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   ReplayOptions options;
   options.passes = passes;
   options.has_only_own_derivatives = Regions::custom_nodes == custom_nodes;
-  if (!refusal) refusal = plan->make_replayer(*recording, survey, maker.outputs(), options);
+  if (refusal) return recorded;
+  const std::span<const Tensor> outputs = maker.outputs();
+  refusal = plan->make_replayer(*recording, survey, outputs, options);
   if (refusal) return recorded;
 
+  if (current_placement() != nullptr)
+    plan->device_plan_ = std::make_shared<DevicePlan>(plan->replayer_, inputs, outputs);
   plan->template_ = std::move(maker).finish();
   plan->guard_ = std::move(survey.guard);
   plan->fallbacks_ = call.fallbacks();
@@ -146,7 +152,8 @@ Reason GuardedPlan::take_inputs(Call& call, const Survey& survey, std::vector<Te
     if (native == nullptr) {
       return because(survey.guard.describe(survey.guard.origin(binding)) +
                          " is a tensor that finegrad cannot hold",
-                     "Plans take dense CPU tensors of float32, float64, int64, int32 or bool.");
+                     "Plans take dense tensors of float32, float64, int64, int32 or bool, on the "
+                     "CPU and at most one other device.");
     }
     const Tensor& tensor = tensors.emplace_back(native->value);
     inputs_.push_back({binding, tensor.dtype(), tensor.layout(), tensor.requires_grad()});
@@ -192,6 +199,10 @@ Reason GuardedPlan::make_replayer(Recording& recording, const Survey& survey,
   backward_watch_ = std::make_shared<BackwardWatch>(survey.functions);
   std::vector<nb::object> generators = survey.generators;
   generators.push_back(nb::borrow(known().default_generator));
+  if (const Placement* placement = current_placement()) {
+    const Quiet quiet;
+    generators.push_back(devices("DeviceGenerator")(placement->device()));
+  }
   options.watch_backward = [watch = backward_watch_](const auto& sweep) {
     return watch->watch(sweep);
   };
@@ -230,8 +241,11 @@ GuardedPlan::Outcome GuardedPlan::replay(Call& call, const Invocation& invocatio
     }
     tensors.push_back(native->value);
   }
+  if (device_plan_ ? !device_plan_->fits(tensors) : current_placement() != nullptr)
+    return {{}, because("its tensors are on other devices than those recorded")};
 
-  std::optional<std::vector<Tensor>> outputs = replayer_->run(tensors);
+  std::optional<std::vector<Tensor>> outputs =
+      device_plan_ ? device_plan_->run(tensors) : replayer_->run(tensors);
   if (!outputs) {
     const std::string site = describe_site(replayer_->miss_site());
     return {{},

@@ -14,6 +14,8 @@
 
 namespace finegrad::python {
 
+class DevicePlan;
+
 // A function and the arguments of one call of it.
 struct Invocation {
   nb::handle function;
@@ -35,9 +37,10 @@ class GuardedPlan {
   struct Recorded;
   // Runs the body, and records it if the state before it allows. `expected` is a census of earlier
   // calls, and nothing comes of the recording if lines run that it lacks. With `is_lazy`, numbers
-  // that leave tensors stay in the plan where they can.
+  // that leave tensors stay in the plan where they can. A call that has a device is
+  // recorded in portable form, unless it `has_branches` that only regions can follow.
   static Recorded record(Call& call, const Invocation& invocation, const Census& expected,
-                         bool is_lazy, const Passes& passes);
+                         bool is_lazy, Passes passes, bool has_branches = false);
 
   struct Outcome {
     nb::object result;  // null after a miss, which changes nothing
@@ -49,6 +52,8 @@ class GuardedPlan {
 
   const Replayer& replayer() const { return *replayer_; }
   const BackwardWatch& backward_watch() const { return *backward_watch_; }
+  // Null if its call had no device.
+  const DevicePlan* device_plan() const { return device_plan_.get(); }
   const nb::dict& fallbacks() const { return fallbacks_; }
   // For the cycle collector.
   int traverse(visitproc visit, void* argument) const;
@@ -79,6 +84,7 @@ class GuardedPlan {
   Ambient ambient_ = Ambient::now();
   std::vector<Input> inputs_;
   std::shared_ptr<Replayer> replayer_;
+  std::shared_ptr<DevicePlan> device_plan_;
   std::shared_ptr<BackwardWatch> backward_watch_;
   ResultTemplate template_;
   size_t result_part_ = 0;

@@ -5,6 +5,7 @@
 
 #include "native/call/capture.h"
 #include "native/call/state.h"
+#include "native/cuda/device_plan.h"
 #include "native/replay/lazy_recording.h"
 
 namespace finegrad::python {
@@ -29,11 +30,13 @@ nb::object Runner::call(const Invocation& invocation, Capture* capture) {
     return run_plain(invocation, reason);
   }
   if (replay_ != Replay::Always && bypass_.takes_call()) {
-    return run_plain(invocation, Bypass::reason());
+    return run_plain(invocation, bypass_.reason());
   }
   const Bypass::Trial trial(bypass_);
   Call call;
   if (capture != nullptr) capture->begin(*own_call());
+  own_call()->imports.defers_fetching = true;
+  own_call()->imports.expected = fetched_late_;
   const Reason reason = reason_to_stay_eager();
   const Regions::Scope regions(reason ? nullptr : regions_);
   if (!reason) return run_or_replay(call, invocation);
@@ -57,7 +60,7 @@ Reason Runner::reason_to_stay_eager() const {
   static const Reason passive =
       because("the default dtype is one that finegrad lacks", "Use float32 or float64.");
   if (replay_ == Replay::Never) return declined;
-  if (replay_ == Replay::IfSafe && bypass_.is_on()) return Bypass::reason();
+  if (replay_ == Replay::IfSafe && bypass_.is_on()) return bypass_.reason();
   if (Call::current() == nullptr) return passive;
   return CensusTaker::is_possible() ? nullptr : watched_by_another();
 }
@@ -87,7 +90,7 @@ nb::object Runner::run_or_replay(Call& call, const Invocation& invocation) {
     if (!outcome.miss) {
       cache_.count_hit(entry);
       ++replays_;
-      report_ = {nullptr, true, entry->plan->fallbacks(), entry->plan};
+      note({nullptr, true, entry->plan->fallbacks(), entry->plan});
       return std::move(outcome.result);
     }
     if (!miss) miss = outcome.miss;
@@ -145,8 +148,8 @@ nb::object Runner::record(Call& call, const Invocation& invocation,
   regions_->add_lines_to(expected);
   cache_.count_attempt(*habit);
   const int64_t attempts = region::paths_attempted();
-  GuardedPlan::Recorded recorded =
-      GuardedPlan::record(call, invocation, expected, habit->is_lazy, passes_);
+  GuardedPlan::Recorded recorded = GuardedPlan::record(call, invocation, expected, habit->is_lazy,
+                                                       passes_, regions_->may_grow());
   if (recorded.census) shared_->census = habit->census = recorded.census;
   if (!recorded.plan && region::paths_attempted() != attempts) {
     static const Reason grown = because("a region took a new path, so the next call is recorded");
@@ -175,8 +178,14 @@ nb::object Runner::record(Call& call, const Invocation& invocation,
 
 nb::object Runner::finish_eager(Call& call, nb::object result, Reason reason) {
   result = call.finish(std::move(result));
-  report_ = {std::move(reason), true, call.fallbacks()};
+  note({std::move(reason), true, call.fallbacks()});
   return result;
+}
+
+void Runner::note(Report report) {
+  if (const Placement* placement = current_placement())
+    report.device = nb::borrow(placement->device());
+  report_ = std::move(report);
 }
 
 void Runner::insist(const Reason& reason) const {
@@ -205,8 +214,13 @@ nb::dict Runner::report() const {
     fields["reason"] = report.reason->cause.c_str();
     if (!report.reason->remedy.empty()) fields["remedy"] = report.reason->remedy.c_str();
   }
+  if (report.device) {
+    fields["device"] = nb::str(report.device);
+    fields["executor"] = "host";
+  }
   const std::shared_ptr<const GuardedPlan> plan = report.plan.lock();
   if (!plan) return fields;
+  if (plan->device_plan() != nullptr) plan->device_plan()->report(fields);
   const PlanSummary forward = plan->replayer().forward_summary();
   const PlanSummary backward = plan->replayer().backward_summary();
   fields["ops"] = forward.ops;

@@ -42,6 +42,7 @@ class Runner {
     bool native = false;
     nb::object fallbacks = {};
     std::weak_ptr<const GuardedPlan> plan = {};  // if it was replayed
+    nb::object device = {};
   };
 
   // Among siblings.
@@ -60,12 +61,14 @@ class Runner {
   nb::object take_census(Call& call, const Invocation& invocation);
   nb::object record(Call& call, const Invocation& invocation, const std::shared_ptr<Habit>& habit);
   nb::object finish_eager(Call& call, nb::object result, Reason reason);
+  void note(Report report);
   void insist(const Reason& reason) const;
 
   Replay replay_;
   Passes passes_;
   PlanCache cache_;
   Bypass bypass_;
+  nb::list fetched_late_;  // see `finegrad._device.HostCopies`
   std::shared_ptr<RegionCache> regions_ = std::make_shared<RegionCache>(passes_);
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   Signature last_signature_;

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "native/cuda/placement.h"
+
 namespace finegrad::python {
 namespace {
 
@@ -43,7 +45,8 @@ Signature::Signature(Call& call, const Invocation& invocation) {
         hash_mix(hash_of(call, name.ptr(), 0), hash_of(call, value.ptr(), kDepth)));
   }
   const Ambient ambient = Ambient::now();
-  key_ = address(ambient.default_dtype) + ambient.grad_enabled;
+  key_ = address(ambient.default_dtype) + ambient.grad_enabled +
+         (current_placement() != nullptr ? 2 : 0);
   for (const uint64_t argument : arguments_) key_ = hash_mix(key_, argument);
 }
 

@@ -1,6 +1,7 @@
 // The forward of split passes. Its `passes` is a `finegrad.Passes`, which it calls for what is
 // rare.
 #include "native/split/split.h"
+#include "native/call/tally.h"
 
 #include <nanobind/stl/string.h>
 
@@ -121,6 +122,7 @@ nb::tuple forward(nb::handle passes, const nb::tuple& args, const nb::dict& kwar
   const nb::object runner = jitted.attr(FINEGRAD_NAME("_finegrad_runner"));
   Capture capture;
   capture.wants_listing = passes.attr(FINEGRAD_NAME("_programs")).is_none();
+  const int64_t objects = tally.objects;
   nb::object result = call_into(capture, runner, {function, call[2].ptr(), call[3].ptr()});
   if (!call[4].is_none()) call[4].attr("pass_back")();
 
@@ -142,6 +144,8 @@ nb::tuple forward(nb::handle passes, const nb::tuple& args, const nb::dict& kwar
   if (capture.wants_listing)
     passes.attr("_programs") = describe(passes, capture, saved, outputs, call);
   if (saved.tape && saved.tape->is_fine_grained) passes.attr(FINEGRAD_NAME("_use_plans"))();
+  if (capture.has_device)
+    passes.attr(FINEGRAD_NAME("_suit_device"))(tally.objects - objects >= kOpsOfALoop);
   return nb::make_tuple(result, nb::cast(std::move(saved)));
 }
 

@@ -5,6 +5,7 @@
 
 #include "finegrad/trace/tracing.h"
 #include "native/call/call.h"
+#include "native/cuda/placed_ops.h"
 #include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
@@ -54,7 +55,7 @@ template <class F>
       if (LazyNumbers::exist()) return nullptr;
       mark_site();
     }
-    return may_run_natively() ? shortcut() : nullptr;
+    return may_run_natively() && mixed_calls == 0 ? shortcut() : nullptr;
   } catch (const std::exception&) {
     return nullptr;
   }

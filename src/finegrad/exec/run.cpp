@@ -52,9 +52,8 @@ std::optional<Miss> run_steps(const plan::Program& program, std::span<std::byte*
     } catch (const std::runtime_error& error) {
       return Miss{error.what(), step.place};
     }
-    if (outcome == Outcome::ValueDiffers)
-      return Miss{"a value read from a tensor has changed", step.place};
-    if (outcome == Outcome::IndexOutOfRange) return Miss{"an index is out of range", step.place};
+    if (outcome == Outcome::ValueDiffers) return Miss{kValueDiffers, step.place};
+    if (outcome == Outcome::IndexOutOfRange) return Miss{kIndexOutOfRange, step.place};
   }
 
   for (const plan::Transfer& output : program.copies_out) {

@@ -15,6 +15,9 @@ struct Miss {
   uint32_t place = 0;
 };
 
+inline constexpr const char* kValueDiffers = "a value read from a tensor has changed";
+inline constexpr const char* kIndexOutOfRange = "an index is out of range";
+
 // `bases` has the arena, a spare entry for the constants, the inputs and the outputs. Inputs are
 // only read. It touches no tensor, so it needs no lock of the host's.
 std::optional<Miss> run(const plan::Program& program, std::span<std::byte*> bases);

@@ -40,17 +40,16 @@ std::string_view CallPlan::objection(std::span<const Tensor> arguments) const {
   return {};
 }
 
+bool CallPlan::accepts(std::span<const Tensor> arguments) {
+  const std::string_view reason = objection(arguments);
+  if (!reason.empty()) last_miss = {std::string(reason)};
+  return reason.empty();
+}
+
 std::optional<std::vector<Tensor>> CallPlan::run(std::span<const Tensor> arguments) {
-  if (const std::string_view reason = objection(arguments); !reason.empty()) {
-    last_miss = {std::string(reason)};
-    return std::nullopt;
-  }
+  if (!accepts(arguments)) return std::nullopt;
   std::vector<std::byte*> bases;
-  std::vector<Window> windows;
-  for (const Tensor& argument : arguments) {
-    bases.push_back(argument.view().data());
-    windows.push_back({Ref(&argument.storage()), argument.offset(), argument.layout()->extent});
-  }
+  for (const Tensor& argument : arguments) bases.push_back(argument.view().data());
   const Observed op("replay");
   if (op) op.touch(arguments, Observer::Touch::Offer);
   const ProgramRun result(*program, bases, options);
@@ -58,7 +57,17 @@ std::optional<std::vector<Tensor>> CallPlan::run(std::span<const Tensor> argumen
     last_miss = *result.miss;
     return std::nullopt;
   }
-  for (const Ref<Storage>& output : result.outputs) windows.push_back({output, 0, output->size});
+  return dress(arguments, result.arena, result.outputs,
+               [](const Tensor& input, const Tensor& values) { assign(input, values); });
+}
+
+std::vector<Tensor> CallPlan::dress(std::span<const Tensor> arguments, const Ref<Storage>& arena,
+                                    std::span<const Ref<Storage>> computed,
+                                    void (*write)(const Tensor&, const Tensor&)) const {
+  std::vector<Window> windows;
+  for (const Tensor& argument : arguments)
+    windows.push_back({Ref(&argument.storage()), argument.offset(), argument.layout()->extent});
+  for (const Ref<Storage>& output : computed) windows.push_back({output, 0, output->size});
 
   // A call may turn gradients on for itself, so its histories do not depend on the mode outside.
   const GradMode recorded(true);
@@ -70,7 +79,7 @@ std::optional<std::vector<Tensor>> CallPlan::run(std::span<const Tensor> argumen
   for (const Part& part : parts) {
     Tensors operands;
     Tensors values;
-    Tensors saved = {whole(result.arena)};
+    Tensors saved = {whole(arena)};
     for (const Id input : part.inputs) operands.push_back(arguments[input]);
     for (const Id root : part.roots) values.push_back(made[root]);
     for (const Id storage : part.saved)
@@ -85,7 +94,7 @@ std::optional<std::vector<Tensor>> CallPlan::run(std::span<const Tensor> argumen
     if (inputs[i].written == kNoId) continue;
     const Tensor values(Ref(&made[inputs[i].written].root()), inputs[i].layout);
     const GradMode with_history(values.requires_grad());
-    assign(arguments[i], values);
+    write(arguments[i], values);
     // Other outputs may have been computed from the new values, which is known of that node.
     Root& root = arguments[i].root();
     if (values.requires_grad() && root.node->size == values.root().node->size &&

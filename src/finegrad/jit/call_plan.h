@@ -44,6 +44,13 @@ struct CallPlan final : Replayer {
   PlanSummary backward_summary() const override;
   std::string describe() const override;
 
+  // The two ends of `run`, for a host that runs the program elsewhere. Apart from `write` and the
+  // shifts of outputs, they read no element.
+  bool accepts(std::span<const Tensor> arguments);
+  std::vector<Tensor> dress(std::span<const Tensor> arguments, const Ref<Storage>& arena,
+                            std::span<const Ref<Storage>> computed,
+                            void (*write)(const Tensor& input, const Tensor& values)) const;
+
   std::shared_ptr<const plan::Program> program;
   ReplayOptions options;
   std::vector<Input> inputs;

@@ -39,6 +39,14 @@ std::vector<Ref<Storage>> ReplayedBackward::restore(std::span<const Tensor> save
   return values;
 }
 
+std::optional<ReplayedBackward::Planned> ReplayedBackward::planned(
+    const std::vector<bool>& choice) const {
+  const auto found = plans_.find(choice);
+  if (found == plans_.end() || !found->second.program || !found->second.guard())
+    return std::nullopt;
+  return Planned{found->second.program, found->second.reached};
+}
+
 std::vector<Ref<Node>> ReplayedBackward::unfold(Node& hub) const {
   Tensors saved;
   for (const Saved& values : hub.saved())

@@ -38,6 +38,14 @@ class ReplayedBackward final : public Function {
   // As `Folded::unfold`, for a node that has this function.
   std::vector<Ref<Node>> unfold(Node& hub) const;
 
+  // What `backward` would run, for a host that runs programs elsewhere. `choice` says which inputs
+  // need a gradient, then which outputs have one. Nothing until a sweep has made that plan.
+  struct Planned {
+    std::shared_ptr<const plan::Program> program;
+    std::vector<bool> reached;
+  };
+  std::optional<Planned> planned(const std::vector<bool>& choice) const;
+
   // The plan used last, if any.
   const plan::Program* program() const { return last_.get(); }
 

@@ -74,7 +74,7 @@ ELEMENTWISE = {
 ATTRIBUTES = {
     ".shape .size .stride .dim .ndim .ndimension numel .nelement .dtype .element_size .itemsize "
     ".device .layout is_floating_point is_complex .is_cpu .is_cuda .is_meta .is_mps .is_nested "
-    ".is_quantized .is_sparse .is_contiguous .requires_grad": ["x", "x.t()", "n", "s"],
+    ".is_quantized .is_sparse .is_xpu .is_contiguous .requires_grad": ["x", "x.t()", "n", "s"],
     ".size .stride": ["x, 0", "x, dim=-1"],
     ".__len__": ["x"],
     "torch.result_type": ["n, 1.5", "n32, i"],

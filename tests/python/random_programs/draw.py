@@ -7,10 +7,11 @@ ODD_CALL = 6
 
 
 class Draw:
-    def __init__(self, call, noise=0.0, noise_seed=0):
+    def __init__(self, call, noise=0.0, noise_seed=0, device="cpu"):
         """`noise` is the relative size of a random change to the real values."""
         self.call = call
         self.noise = noise
+        self.device = device
         self.generator = torch.Generator().manual_seed(call)
         self.noise_generator = torch.Generator().manual_seed(1000 + noise_seed)
         self.leaves = []
@@ -18,8 +19,8 @@ class Draw:
         """Every tensor drawn. The arguments are these, or views of them."""
 
     def keep(self, tensor):
-        self.memory.append(tensor)
-        return tensor
+        self.memory.append(tensor.to(self.device))
+        return self.memory[-1]
 
     def reals(self, shape, dtype, grad=False, leaf=True, ties=False):
         """Uniform in [-1, 1]; with `ties`, multiples of 1/2."""
@@ -30,6 +31,7 @@ class Draw:
         elif self.noise:
             change = torch.empty_like(x).uniform_(-1, 1, generator=self.noise_generator)
             x += x * change * self.noise
+        x = x.to(self.device)
         if grad:
             self.leaves.append(x.requires_grad_())
         return self.keep(x if leaf else x.clone())

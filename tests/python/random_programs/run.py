@@ -39,7 +39,7 @@ def weights(shape, dtype, phase):
 def loss_of(tensors, squared=False):
     """None if no tensor has a history."""
     terms = [
-        ((x * x if squared else x) * weights(x.shape, x.dtype, phase)).sum()
+        ((x * x if squared else x) * weights(x.shape, x.dtype, phase).to(x.device)).sum()
         for phase, x in enumerate(tensors)
         if x is not None and x.requires_grad
     ]
@@ -69,7 +69,7 @@ def backward(draw, outputs, order):
 
 
 def snapshot(tensors):
-    return [None if x is None else x.detach().numpy().copy() for x in tensors]
+    return [None if x is None else x.detach().cpu().numpy().copy() for x in tensors]
 
 
 def observe(draw, outputs, order):
@@ -84,13 +84,13 @@ def observe(draw, outputs, order):
     return seen
 
 
-def run(module, function, after_call=lambda: None, **noise):
+def run(module, function, after_call=lambda: None, **drawing):
     """Maps (call, kind of result, position) to an array, or to None for a missing gradient."""
     results = {}
     for group in CALL_GROUPS:
         pending = []
         for call in group:
-            draw = Draw(call, **noise)
+            draw = Draw(call, **drawing)
             pending.append((draw, function(*module.inputs(draw))))
             after_call()
         for draw, outputs in pending:

@@ -1,0 +1,34 @@
+"""Each workload gives on the device what it does on the CPU, and its kernels compile for sm_90."""
+
+import pytest
+
+import finegrad
+from benchmarks.cuda import OnDevice
+from benchmarks.step import TOLERANCE, relative_error, run_step
+from benchmarks.workloads import NAMES
+
+from ..stand_in import optimised
+from .helpers import assert_nvrtc_compiles
+
+# Their regions branch, which only the host can follow.
+STAY_ON_THE_HOST = {"lateral_cells"}
+# The last seed is new to any plan, and these take one path for each seed.
+SEEDS = (0, 0, 0, 0, 0, 0, 0, 1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_workload(device, device_executor, compiled, name):
+    workload = OnDevice(name, device)
+    on_cpu = finegrad.jit(workload.on_cpu.loops)
+    expected = {seed: run_step(on_cpu, workload.on_cpu, seed) for seed in set(SEEDS)}
+    function = finegrad.jit(workload.loops)
+    executors = set()
+    with optimised():
+        for seed in SEEDS:
+            if seed == 0 and (device_executor, device_executor) in executors:
+                continue
+            assert relative_error(workload.step(function, seed), expected[seed]) <= TOLERANCE
+            account = finegrad.explain(function)
+            executors.add((account.executor, account.backward_executor))
+    assert name in STAY_ON_THE_HOST or (device_executor, device_executor) in executors, account
+    assert_nvrtc_compiles(compiled)
