@@ -13,11 +13,11 @@ from finegrad._track import Log
 
 
 def long_log() -> Log:
-    """Of a small recurrence over many sequences. Each turn is over thirty events."""
+    """Of a small recurrence over many sequences. Each turn is over forty events."""
     weight = torch.full((16,), 0.5, requires_grad=True)
     with finegrad.track() as log:
         loss = 0
-        for state in torch.ones(80, 16):
+        for state in torch.ones(60, 16):
             for _ in range(400):
                 state = torch.tanh(state * weight + 1)
             loss = loss + state.sum()

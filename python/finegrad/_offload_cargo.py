@@ -74,7 +74,7 @@ class FileCargo(Cargo):
 
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _bytes_of(storage: UntypedStorage) -> torch.Tensor:

@@ -70,7 +70,7 @@ class View(NamedTuple):
     def onto(self, storage: UntypedStorage, counter: Tensor) -> Tensor:
         """The tensor again, with `counter`'s count of writes."""
         values = torch.empty(0, dtype=counter.dtype, device=counter.device)
-        values.set_(storage, self.offset, self.shape, self.strides)  # type: ignore[call-overload]
+        values.set_(storage, self.offset, self.shape, self.strides)
         _C._set_conj(values, self.is_conjugate)
         _C._set_neg(values, self.is_negative)
         tensor = counter.detach()

@@ -319,6 +319,19 @@ def test_a_decorated_function_runs_as_it_does_without_a_plan():
     assert moved_with_equal_gradients(tightest_plan(model, step), model, step) > 0
 
 
+def test_split_passes_give_the_same_gradients():
+    model, x, plan = chain_and_plan()
+
+    def halves():
+        passes = finegrad.split(model)
+        out, saved = passes.forward(x.clone().requires_grad_())
+        return passes.backward_input(saved, out), passes.backward_weight(saved)
+
+    with plan:
+        found = halves()
+    assert_identical(found, halves())
+
+
 def test_tensors_move_between_compiled_blocks():
     model, x = chain()
     blocks = [torch.compile(model[i : i + 4], backend="aot_eager") for i in range(0, len(model), 4)]

@@ -86,7 +86,9 @@ def test_a_killed_process_leaves_nothing(tmp_path):
 
 def test_a_directory_that_cannot_be_used_is_refused_at_once(tmp_path):
     with pytest.raises(RuntimeError, match="scratch file in .*absent: No such file"):
-        Setting(tmp_path / "absent")
+        Setting(tmp_path / os.fsdecode(b"\xff") / "absent")
+    with pytest.raises(ValueError, match="null byte"):
+        Setting(f"{tmp_path}\0absent")
 
 
 def test_a_directory_in_memory_is_warned_of():

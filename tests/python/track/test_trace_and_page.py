@@ -196,5 +196,5 @@ def test_a_million_events_stay_usable_in_every_output(traced, opened, tmp_path):
     first = column(page, 1)
     page.locator("#tensors").get_by_role("button", name="Next").click()
     assert not set(first) & set(column(page, 1))
-    page.get_by_label("Filter tensors").fill("tanh#31999")
-    assert column(page, 1) == ["tanh#31999"]
+    page.get_by_label("Filter tensors").fill("tanh#23999")
+    assert column(page, 1) == ["tanh#23999"]

@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "finegrad/tensor/error.h"
+#include "finegrad/track/escape.h"
 
 namespace finegrad::track {
 
@@ -121,7 +122,7 @@ void Parcel::wait() {
   shared.finished.wait(lock, [&] { return state_ == State::kDone; });
   if (error_ != 0) {
     fail("offload: cannot ", is_read_ ? "read a tensor back from" : "write to",
-         " the scratch file in ", shared.file.directory(), ": ",
+         " the scratch file in ", valid_utf8(shared.file.directory()), ": ",
          std::generic_category().message(error_));
   }
 }

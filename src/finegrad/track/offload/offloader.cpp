@@ -68,7 +68,6 @@ Offloader::Offloader(Schedule schedule, Warn warn)
 void Offloader::restart() {
   while (next_ % schedule_.saves.size() != 0) ++next_;
   has_unpacked_ = true;
-  has_warned_ = false;
 }
 
 Ticket Offloader::on_save(const void* storage, int64_t bytes, const MakeCargo& make_cargo) {
@@ -95,7 +94,10 @@ void Offloader::on_unpack(const Ticket& ticket) {
 Ticket Offloader::next_ticket() {
   const size_t count = schedule_.saves.size();
   while (has_unpacked_ && !schedule_.saves[next_ % count].begins_forward) ++next_;
-  if (std::exchange(has_unpacked_, false)) forward_lap_ = next_ / count;
+  if (std::exchange(has_unpacked_, false)) {
+    forward_lap_ = next_ / count;
+    has_warned_ = false;
+  }
   const size_t number = next_++;
   return {number / count, number % count, nullptr};
 }

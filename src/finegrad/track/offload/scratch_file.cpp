@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "finegrad/tensor/error.h"
+#include "finegrad/track/escape.h"
 
 namespace finegrad::track {
 namespace {
@@ -28,6 +29,9 @@ std::string default_directory() {
 }
 
 int open_unnamed(const std::string& directory) {
+  if (directory.find('\0') != std::string::npos) {
+    fail<ValueError>("offload: the directory's path holds a null byte");
+  }
   const int unnamed = open(directory.c_str(), O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600);
   if (unnamed >= 0 || errno != EOPNOTSUPP) return unnamed;
   // Network file systems need a name, if only for a moment.
@@ -55,7 +59,7 @@ ScratchFile::ScratchFile(const std::string& directory)
     : directory_(directory.empty() ? default_directory() : directory),
       descriptor_(open_unnamed(directory_)) {
   if (descriptor_ < 0) {
-    fail("offload: cannot make a scratch file in ", directory_, ": ",
+    fail("offload: cannot make a scratch file in ", valid_utf8(directory_), ": ",
          std::generic_category().message(errno), ". Pass a writable `directory`");
   }
 }

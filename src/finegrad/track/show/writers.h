@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "finegrad/io/files.h"
+#include "finegrad/track/escape.h"
 #include "finegrad/track/report.h"
 
 namespace finegrad::track {
@@ -39,12 +40,6 @@ class Separator {
 void write_trace(const Report& report, Output& out);
 void write_csv(const Report& report, Output& out);
 void write_page(const Report& report, Output& out);
-
-// Bytes that are not UTF-8 become U+FFFD, in all three.
-std::string valid_utf8(std::string_view text);
-std::string json_string(std::string_view text);
-// A JSON string that is also safe inside a page's <script>.
-std::string script_string(std::string_view text);
 
 // "[8, 128]"
 std::string format_shape(const TensorRecord& tensor);

@@ -204,14 +204,22 @@ class LifetimeChart extends Chart {
     const place = (tensor) => LifetimeChart.ORDER.indexOf(tensor.kind);
     const largest = tensors.reduce((most, { bytes }) => Math.max(most, bytes), 1);
     let end = 0;
-    this.rows = [...tensors].sort((a, b) => place(a) - place(b) || a.start - b.start).map(
-      (tensor) => ({ tensor, from: end, until: end += Math.max(Math.sqrt(tensor.bytes / largest), 0.1) }));
-    this.range = new Extent(Math.max(end, this.height / TALLEST_ROW), this.height / TALLEST_ROW / 3);
+    const ordered = [...tensors].sort((a, b) => place(a) - place(b) || a.start - b.start);
+    this.rows = ordered.map((tensor) => {
+      const from = end;
+      end += Math.max(Math.sqrt(tensor.bytes / largest), 0.1);
+      return { tensor, from, until: end, area: tensor.bytes * (tensor.end - tensor.start) };
+    });
+    this.range = new Extent(Math.max(end, this.height / TALLEST_ROW), this.height / TALLEST_ROW / 6);
   }
 
   y(offset) { return this.range.shareOf(offset) * this.height; }
   indexAt(share) { return countUpTo(this.rows, (row) => row.until, this.range.at(share)); }
-  tensorAt({ y }) { return y >= 0 && y < 1 ? this.rows[this.indexAt(y)]?.tensor : undefined; }
+
+  tensorAt({ y }) {
+    const lines = this.height * devicePixelRatio;
+    return y >= 0 && y < 1 ? this.rowOfLine(Math.floor(y * lines), lines)?.tensor : undefined;
+  }
 
   zoom(factor, { x, y }) {
     time.zoom(factor, x);
@@ -225,7 +233,7 @@ class LifetimeChart extends Chart {
 
   reveal(tensor) {
     const row = this.rows.find((candidate) => candidate.tensor === tensor);
-    const life = tensor.end - tensor.start, length = this.range.shortest * 2;
+    const life = tensor.end - tensor.start, length = this.range.shortest * 4;
     time.set(tensor.start - 0.1 * life, 1.2 * life);
     this.range.set(row.from - length / 2, length);
   }
@@ -233,20 +241,28 @@ class LifetimeChart extends Chart {
   drawContent() {
     this.colours = Object.fromEntries(
       [...KINDS, "idle", "ink", "hover"].map((name) => [name, colour(name)]));
-    // Each line of pixels belongs to the row at its middle.
     const lines = this.height * devicePixelRatio;
     this.clipped(0, () => {
       for (let line = 0, drawn = null; line < lines; ++line) {
-        const row = this.rows[this.indexAt((line + 0.5) / lines)];
-        if (row && row !== drawn) this.drawRow(drawn = row);
+        const row = this.rowOfLine(line, lines);
+        if (row && row !== drawn) this.drawRow(drawn = row, line);
       }
     });
     this.drawKindNames();
   }
 
-  drawRow({ tensor, from, until }) {
-    const snapped = (offset) => Math.round(this.y(offset) * devicePixelRatio) / devicePixelRatio;
-    const { colours } = this, y = snapped(from), room = snapped(until) - y;
+  // Of the rows that share a line of pixels, the one with the most bytes x lifetime is drawn.
+  rowOfLine(line, lines) {
+    const first = this.indexAt((line + 0.5) / lines), end = this.indexAt((line + 1.5) / lines);
+    let row = this.rows[first];
+    for (let i = first + 1; i < end; ++i) if (this.rows[i].area > row.area) row = this.rows[i];
+    return row;
+  }
+
+  drawRow({ tensor, from, until }, line) {
+    const lineOf = (offset) => Math.round(this.y(offset) * devicePixelRatio);
+    const { colours } = this, top = Math.min(lineOf(from), line), y = top / devicePixelRatio;
+    const room = Math.max(lineOf(until) - top, 1) / devicePixelRatio;
     const height = room > 4 ? room - 1 : room;
     if (tensor === this.selected) this.fill(colours.hover, 0, report.duration, y - 1, height + 2);
     this.fill(colours[KINDS[tensor.kind]], tensor.start, tensor.end, y, height);

@@ -1,8 +1,7 @@
-// Keeps the user's text from being read as anything else.
+#include "finegrad/track/escape.h"
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
-
-#include "finegrad/track/show/writers.h"
 
 namespace finegrad::track {
 namespace {
