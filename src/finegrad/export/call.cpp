@@ -110,7 +110,7 @@ class CallExporter {
   Shape shape_in_memory(Id storage, int64_t size) const {
     const auto found = layouts_.find(storage);
     if (found == layouts_.end() || !found->second->covers(size)) return {size};
-    const Shape sizes = shape_of(found->second->sizes);
+    Shape sizes = shape_of(found->second->sizes);
     if (found->second->contiguous) return sizes;
     return picked(sizes, by_falling_stride(sizes, shape_of(found->second->strides)));
   }

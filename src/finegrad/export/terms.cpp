@@ -15,7 +15,7 @@ constexpr double kExactIntegers = 1 << 24;
 Scalar as_written(Scalar value, DType dtype) {
   if (dtype != DType::Float32) return value;
   std::array<char, 32> text{};
-  const char* end = std::to_chars(text.begin(), text.end(), value.as<float>()).ptr;
+  const char* end = std::to_chars(text.data(), text.data() + text.size(), value.as<float>()).ptr;
   double shortest = 0;
   std::from_chars(text.data(), end, shortest);
   const bool is_same = static_cast<float>(shortest) == value.as<float>() &&
