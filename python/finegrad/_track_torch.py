@@ -57,6 +57,7 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 role_of = _uncompiled(_track_lines.role_of)
 describe_line = _uncompiled(_track_lines.describe_line)
+storage_address = _C._storage_address
 use_count = _C._storage_Use_Count
 
 

@@ -44,11 +44,11 @@ void log_saves(nb::handle tensor, Packed& packed) {
   tracker->idle_since += tracker->log.now() - began;
 }
 
-nb::object call_hook(nb::handle hook, nb::handle argument) {
+nb::object call_hook(nb::handle hook, nb::handle argument, bool packs) {
   Tracker* tracker = Tracker::current();
   if (tracker == nullptr) return hook(argument);
   const nb::object alive = nb::find(*tracker);
-  const Flag in_hook(tracker->in_hook());
+  const Flag in_hook(packs ? tracker->is_packing() : tracker->is_unpacking());
   return hook(argument);
 }
 
@@ -72,7 +72,14 @@ Packed pack_plainly(nb::handle tensor) {
 Packed pack(nb::handle user_pack, nb::handle user_unpack, nb::handle tensor) {
   if (user_pack.is_none()) return pack_plainly(tensor);
   const int64_t before = holders_of(tensor);
-  Packed packed{call_hook(user_pack, tensor), nb::borrow(user_unpack)};
+  Packed packed{nb::none(), nb::borrow(user_unpack)};
+  // A checkpoint ends its second forward by raising, once it has kept the last tensor.
+  std::exception_ptr raised;
+  try {
+    packed.value = call_hook(user_pack, tensor, /*packs=*/true);
+  } catch (const nb::python_error&) {
+    raised = std::current_exception();
+  }
   const bool is_kept =
       nb::hasattr(user_pack, FINEGRAD_NAME("is_bystander")) || holders_of(tensor) > before;
   const Unwatched unwatched;
@@ -81,6 +88,7 @@ Packed pack(nb::handle user_pack, nb::handle user_unpack, nb::handle tensor) {
   } else {
     for_each_tensor(packed.value.ptr(), [&](nb::handle copy) { log_saves(copy, packed); });
   }
+  if (raised) std::rethrow_exception(raised);
   return packed;
 }
 
@@ -102,7 +110,7 @@ nb::object unpack(const Packed& packed) {
     tracker->holders.look();
     for (const track::Id save : packed.saves) tracker->log.unpack(save);
   }
-  if (!packed.unpack.is_none()) return call_hook(packed.unpack, packed.value);
+  if (!packed.unpack.is_none()) return call_hook(packed.unpack, packed.value, /*packs=*/false);
   check_version(packed.value, packed.version);
   return packed.value;
 }
@@ -113,7 +121,7 @@ void bind_saves(nb::module_& module) {
   nb::class_<Packed>(module, "Packed")
       .def("add_hooks", [](Packed& packed, nb::handle user_pack, nb::handle user_unpack) {
         if (!packed.unpack.is_none()) return false;
-        packed.value = call_hook(user_pack, packed.value);
+        packed.value = call_hook(user_pack, packed.value, /*packs=*/true);
         packed.unpack = nb::borrow(user_unpack);
         packed.claim.reset();
         return true;

@@ -1,5 +1,8 @@
 #include "native/track/storages.h"
 
+#include "native/call/state.h"
+#include "native/track/tracker.h"
+
 namespace finegrad::python {
 namespace {
 
@@ -10,29 +13,46 @@ std::vector<int64_t> shape_of(nb::handle tensor) {
   return sizes;
 }
 
+nb::object storage_of(nb::handle tensor) {
+  return call_method(tensor, FINEGRAD_NAME("untyped_storage"));
+}
+
 int64_t bytes_of(nb::handle storage) {
   return int_of(call_method(storage, FINEGRAD_NAME("nbytes")));
 }
 
+// Lets an object that is being freed be used once more, as Python does for a finaliser.
+class Revived {
+ public:
+  explicit Revived(PyObject* object) : object_(object) {
+    Py_SET_REFCNT(object, Py_REFCNT(object) + 1);
+  }
+  Revived(const Revived&) = delete;
+  Revived& operator=(const Revived&) = delete;
+  ~Revived() { Py_SET_REFCNT(object_, Py_REFCNT(object_) - 1); }
+
+ private:
+  PyObject* object_;
+};
+
 }  // namespace
 
-Storages::Storages(track::Log& log) : log_(log) {
-  on_free_ = nb::cpp_function([this](nb::handle reference) {
-    const PyObject* key = keys_.extract(reference.ptr()).mapped();
-    log_.free(key);
-    entries_.erase(key);
-  });
+Storages::Storages(track::Log& log)
+    : log_(log), on_death_(nb::cpp_function([this](nb::handle dead) { on_death(dead); })) {}
+
+const void* Storages::address_of(nb::handle tensor) {
+  return PyLong_AsVoidPtr(FINEGRAD_TRACK_HELPER("storage_address")(tensor).ptr());
 }
 
-nb::object Storages::storage_of(nb::handle tensor) {
-  if (!tensor.type().is(pytorch.tensor_type) && !tensor.type().is(pytorch.parameter_type))
-    return {};
-  PyObject* storage =
-      PyObject_CallMethodNoArgs(tensor.ptr(), FINEGRAD_NAME("untyped_storage").ptr());
-  if (storage != nullptr) return nb::steal(storage);
-  if (PyErr_ExceptionMatches(PyExc_RuntimeError) == 0) throw nb::python_error();
-  PyErr_Clear();
-  return {};
+const void* Storages::plain_address_of(nb::handle tensor) {
+  const nb::handle type = tensor.type();
+  if (!type.is(pytorch.tensor_type) && !type.is(pytorch.parameter_type)) return nullptr;
+  try {
+    return address_of(tensor);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return nullptr;
+  }
 }
 
 track::Text Storages::text_of(nb::handle dtype) {
@@ -41,46 +61,95 @@ track::Text Storages::text_of(nb::handle dtype) {
   return known->second;
 }
 
-Storages::Entry& Storages::watch(nb::handle storage) {
-  const PyObject* key = storage.ptr();
-  Entry made;
-  made.storage = nb::weakref(storage, on_free_);
-  keys_[made.storage.ptr()] = key;
-  made.bytes = bytes_of(storage);
-  return entries_[key] = std::move(made);
+void Storages::watch(Entry& entry, const void* address, nb::handle watched) {
+  addresses_.erase(entry.watch.ptr());
+  entry.watch = nb::weakref(watched, on_death_);
+  addresses_[entry.watch.ptr()] = address;
 }
 
-Storages::Entry& Storages::entry(nb::handle storage, nb::handle tensor, Guess guess) {
-  if (const auto known = entries_.find(storage.ptr()); known != entries_.end())
-    return known->second;
+void Storages::forget(const void* address) {
+  log_.free(address);
+  addresses_.erase(entries_.extract(address).mapped().watch.ptr());
+}
+
+void Storages::leave_owner(const void* address) {
+  Entry& entry = entries_.at(address);
+  PyObject* owner = std::exchange(entry.owner, nullptr);
+  const Revived revived(owner);
+  const Shut shut;
+  const Unwatched unwatched;
+  if (plain_address_of(owner) != address) return forget(address);
+  watch(entry, address, storage_of(owner));
+  remeasure(entry, owner);
+}
+
+void Storages::leave_owners() {
+  std::vector<const void*> addresses;
+  for (const auto& entry : entries_) addresses.push_back(entry.first);
+  for (const void* address : addresses) {
+    if (const Entry* entry = find(address); entry != nullptr && entry->owner != nullptr)
+      leave_owner(address);
+  }
+}
+
+void Storages::on_death(nb::handle reference) {
+  const void* address = addresses_.at(reference.ptr());
+  entries_.at(address).owner == nullptr ? forget(address) : leave_owner(address);
+}
+
+// An owner may have been given other memory, and the address of its first may be in use again.
+Storages::Entry* Storages::find(const void* address) {
+  const auto known = entries_.find(address);
+  if (known == entries_.end()) return nullptr;
+  Entry& entry = known->second;
+  if (entry.owner == nullptr || Py_REFCNT(entry.owner) == 0) return &entry;
+  if (plain_address_of(entry.owner) == address) return &entry;
+  forget(address);
+  return nullptr;
+}
+
+Storages::Entry& Storages::add(const void* address, nb::handle tensor, bool through_tensor) {
+  Entry made;
+  const nb::object watched = through_tensor ? nb::borrow(tensor) : storage_of(tensor);
+  made.owner = through_tensor ? tensor.ptr() : nullptr;
+  made.bytes =
+      through_tensor ? int_of(nb::getattr(tensor, FINEGRAD_NAME("nbytes"))) : bytes_of(watched);
+  watch(made, address, watched);
+  return entries_[address] = std::move(made);
+}
+
+Storages::Entry& Storages::entry(const void* address, nb::handle tensor, Guess guess) {
+  if (Entry* known = find(address)) return *known;
   nb::object base = guess.is_result ? nb::none() : nb::getattr(tensor, FINEGRAD_NAME("_base"));
-  if (base.is_none() || !storage_of(base).is(storage)) base = nb::borrow(tensor);
+  if (base.is_none() || plain_address_of(base) != address) base = nb::borrow(tensor);
   const bool is_nested = nb::getattr(base, FINEGRAD_NAME("is_nested")).is(Py_True);
   const bool is_parameter = PyObject_TypeCheck(base.ptr(), as_type(pytorch.parameter_type));
 
-  Entry& made = watch(storage);
+  Entry& made = add(address, tensor, guess.kind == track::Kind::Gradient && !is_nested);
   if (!nb::getattr(tensor, FINEGRAD_NAME("is_cpu")).is(Py_True)) {
     made.device = nb::getattr(tensor, FINEGRAD_NAME("device"));
   }
   made.id = log_.add_tensor(
-      storage.ptr(),
-      {.shape = is_nested ? std::vector{int_of(base.attr("numel")())} : shape_of(base),
-       .bytes = made.bytes,
-       .dtype = text_of(nb::getattr(base, FINEGRAD_NAME("dtype"))),
-       .device = made.device ? intern(log_, nb::str(made.device)) : log_.intern("cpu"),
-       .kind = is_parameter ? track::Kind::Parameter : guess.kind,
-       .is_result = guess.is_result});
+      address, {.shape = is_nested ? std::vector{int_of(base.attr("numel")())} : shape_of(base),
+                .bytes = made.bytes,
+                .dtype = text_of(nb::getattr(base, FINEGRAD_NAME("dtype"))),
+                .device = made.device ? intern(log_, nb::str(made.device)) : log_.intern("cpu"),
+                .kind = is_parameter ? track::Kind::Parameter : guess.kind,
+                .is_result = guess.is_result});
   return made;
 }
 
 void Storages::remeasure(Entry& entry, nb::handle tensor) {
-  const int64_t bytes = bytes_of(entry.storage());
-  if (std::exchange(entry.bytes, bytes) < bytes) log_.set_size(entry.id, shape_of(tensor), bytes);
+  if (entry.owner != nullptr) return;
+  const int64_t bytes = bytes_of(storage_of(tensor));
+  if (bytes <= entry.bytes) return;
+  entry.bytes = bytes;
+  log_.set_size(entry.id, shape_of(tensor), bytes);
 }
 
 void Storages::alias(nb::handle tensor, track::Id id) {
-  const nb::object storage = storage_of(tensor);
-  if (storage && !entries_.contains(storage.ptr())) watch(storage).id = id;
+  const void* address = address_of(tensor);
+  if (find(address) == nullptr) add(address, tensor, true).id = id;
 }
 
 }  // namespace finegrad::python

@@ -138,7 +138,11 @@ void bind_track(nb::module_& module) {
   nb::class_<Tracker>(module, "Tracker")
       .def(nb::init<int64_t>(), arg("max_events"))
       .def("start", &Tracker::start, arg("entry").none(), arg("discover").none(), arg("clock"))
-      .def("stop", &Tracker::stop)
+      .def("stop",
+           [](Tracker& tracker) {
+             tracker.stop();
+             tracker.storages.leave_owners();
+           })
       .def("now", [](const Tracker& tracker) { return tracker.log.now(); })
       .def("warning", [](const Tracker& tracker) { return tracker.log.warning(); })
       .def("report", [](const Tracker& tracker) { return track::analyse(tracker.log); })

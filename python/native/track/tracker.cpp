@@ -101,13 +101,13 @@ Kind Tracker::place(track::OpEvent& event) {
   if (context.is_seed) return Kind::Gradient;
   if (!node.is_none() && !context.recomputes) {
     place_in_node(node, event);
-    return thread().in_hook ? Kind::Activation : Kind::Gradient;
+    return is_packing() || is_unpacking() ? Kind::Activation : Kind::Gradient;
   }
   if (context.in_optimizer && node.is_none() && !pytorch.is_grad_enabled().is(Py_True)) {
     event.phase = Phase::Optimizer;
     return Kind::Parameter;
   }
-  if (!thread().in_hook) event.node = nodes_.claim(thread().nodes, nodes_made());
+  if (!is_packing()) event.node = nodes_.claim(thread().nodes, nodes_made());
   return Kind::Activation;
 }
 

@@ -44,8 +44,10 @@ class Tracker {
   nb::object run(const Operator& op, const Arguments& arguments);
   // Logs that the newest node keeps `tensor`. Needs an `Unwatched`.
   void save(nb::handle tensor, bool is_hooked, std::vector<track::Id>& saves);
-  // While this is set, ops on this thread are a hook's, which make no node of the program's.
-  bool& in_hook() { return thread().in_hook; }
+  // These are set while this thread is in a saved-tensor hook of the user's. The ops of a pack hook
+  // come between a node and its op, and what an unpack hook makes is no gradient.
+  bool& is_packing() { return thread().is_packing; }
+  bool& is_unpacking() { return thread().is_unpacking; }
 
   const std::shared_ptr<track::Log> shared_log;
   track::Log& log = *shared_log;
@@ -62,7 +64,7 @@ class Tracker {
   struct Operands;
   struct Thread {
     Nodes::Thread nodes;
-    bool in_hook = false;
+    bool is_packing = false, is_unpacking = false;
   };
 
   Thread& thread() { return threads_[std::this_thread::get_id()]; }

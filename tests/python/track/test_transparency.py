@@ -68,6 +68,34 @@ def test_the_in_place_check_still_holds(written, backward_inside):
         z.sum().backward()
 
 
+def test_autograd_still_adds_gradients_in_place():
+    x = torch.randn(4, requires_grad=True)
+    with finegrad.track() as log:
+        h = x * 2
+        (h.sin() + h.cos()).sum().backward()
+    total = only(t for t in log.tensors if [a.mode for a in t.accesses].count("write") == 2)
+    assert [a.op for a in total.accesses if a.mode == "write"] == ["CosBackward0", "SinBackward0"]
+    assert total.freed is not None
+
+
+def test_a_gradient_that_is_given_other_memory_does_not_confuse_the_log():
+    x = torch.randn(4, requires_grad=True)
+    kept = []
+
+    def swap(gradient):
+        gradient.data = torch.ones(4)
+        kept.extend([gradient, *(torch.zeros(7) for _ in range(5))])
+
+    with finegrad.track() as log:
+        h = x * 2
+        h.register_hook(swap)
+        h.sin().sum().backward()
+        kept.clear()
+    assert x.grad.tolist() == [2] * 4
+    assert sum(t.nbytes == 28 for t in log.tensors) == 5
+    assert only(t for t in log.tensors if t.freed is None and t.kind == "gradient").nbytes == 16
+
+
 def test_a_long_chain_of_nodes_is_freed_without_recursion():
     def step():
         x = state = torch.zeros(1, requires_grad=True)
@@ -109,6 +137,7 @@ def test_a_checkpoint_saves_its_input_and_recomputes_the_rest(reentrant):
     assert not first.saved and first.freed < again.started
     assert (again.saved, again.module, again.accesses[0].phase) == (True, "relu", "backward")
     assert [a.module for a in backward_reads(again) if "Backward" in a.op] == ["linear2", "relu"]
+    assert again.saved_by[0][:2] == ("relu", "relu")
     kept = named(log, "input")
     assert "checkpoint" in kept.saved_by[0].op.lower()
     assert kept.idle_ns == backward_reads(kept)[0].start - kept.accesses[0].end
