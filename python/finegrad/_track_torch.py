@@ -310,7 +310,9 @@ def watching(
     """
 
     def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_step = kwargs.get("accumulate_grad") and is_watching() and _C._current_graph_task_id() < 0
+        is_step = (
+            kwargs.get("accumulate_grad") and is_watching() and _C._current_graph_task_id() < 0
+        )
         with around_step() if is_step else contextlib.nullcontext():
             return original(*args, **kwargs)
 
