@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from finegrad import _dag_edits, _dag_formats, _dag_node, _device, _neat
+from finegrad import _dag_edits, _dag_formats, _dag_node, _dag_optimizers, _device, _neat
 from finegrad._dag_edits import Origins, Values
 from finegrad._jit import jit
 from finegrad._native import Wiring, dag_call
@@ -37,6 +37,17 @@ def _planned(wirings: Wiring | list[Wiring], all_units: bool, *operands: Tensor)
     """On a device, a network runs as any decorated function does."""
     result = dag_call(wirings, all_units, *operands)
     return _dag_node.in_ops(wirings, all_units, operands) if result is None else result
+
+
+def _does_more(net: DagNet) -> bool:
+    """Whether calling it runs code besides `DagNet.forward`, as pruning does."""
+    return bool(
+        net._forward_pre_hooks
+        or net._forward_hooks
+        or net._backward_pre_hooks
+        or net._backward_hooks
+        or type(net).forward is not DagNet.forward
+    )
 
 
 class DagNet(nn.Module):
@@ -89,6 +100,11 @@ class DagNet(nn.Module):
             self.labels,
         )
         self.weight, self.bias = _dag_edits.parameters(self._wiring, weight, bias, device, dtype)
+        _dag_optimizers.watch()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        cast(Any, super()).__setstate__(state)
+        _dag_optimizers.watch()
 
     def forward(self, x: Tensor, all_units: bool = False) -> Tensor:
         """[..., n_inputs] to [..., n_outputs], or with `all_units` to [..., n_units]."""
@@ -104,10 +120,14 @@ class DagNet(nn.Module):
     @staticmethod
     def population(nets: Iterable[DagNet], x: Tensor) -> Tensor:
         """The outputs of each network on `x`, as [networks, ..., n_outputs], on all threads."""
-        wirings, operands = [], [x]
+        nets = list(nets)
         for net in nets:
             if not isinstance(net, DagNet):
                 raise TypeError(f"population: expected DagNets, got {type(net).__name__}.")
+        wirings, operands = [], [x]
+        for net in nets:
+            if _does_more(net):
+                return torch.stack([member(x) for member in nets])
             wirings.append(net._wiring)
             operands += net._weight_and_bias()
         return _evaluate(wirings, False, *operands)
@@ -210,8 +230,8 @@ class DagNet(nn.Module):
     def from_networkx(
         cls,
         graph: Any,
-        inputs: Iterable[Hashable],
-        outputs: Iterable[Hashable],
+        inputs: Iterable[Hashable] | None = None,
+        outputs: Iterable[Hashable] | None = None,
         activation: str = "tanh",
         **more: Any,
     ) -> DagNet:

@@ -1,16 +1,20 @@
-"""Makes a DagNet's parameters, and moves them and their optimizer's state to another wiring."""
+"""Makes a DagNet's parameters, and moves them to another wiring."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer, Rprop
+from torch.autograd.graph import get_gradient_edge, increment_version
+from torch.optim import Optimizer
 
+from finegrad import _dag_optimizers
+from finegrad._dag_optimizers import moved
 from finegrad._native import Wiring
 
 if TYPE_CHECKING:
@@ -38,9 +42,8 @@ def whole(op: str, name: str, value: Any) -> int:
 def plain(given: Any) -> Any:
     """A tensor in place of an array of numbers."""
     if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
-        return torch.tensor(
-            given.astype(np.int64 if given.dtype.kind in "iu" else given.dtype.type)
-        )
+        dtype = np.int64 if given.dtype.kind in "iu" else given.dtype.type
+        return torch.tensor(given.astype(dtype), device="cpu")
     return given
 
 
@@ -49,7 +52,13 @@ def listed(given: Any) -> Any:
 
 
 def _values(op: str, name: str, given: Values, count: int, like: Tensor) -> Tensor:
-    values = torch.as_tensor(plain(given), dtype=like.dtype, device=like.device).detach()
+    try:
+        values = torch.as_tensor(plain(given), dtype=like.dtype, device=like.device).detach()
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{op}: expected a number, a sequence of numbers or a tensor for {name}, "
+            f"got {given!r:.60}."
+        ) from None
     if values.shape not in ((), (count,)):
         raise ValueError(f"{op}: expected one {name} or {count}, got shape {list(values.shape)}.")
     return values.expand(count).clone()
@@ -89,7 +98,7 @@ def _as_mask(op: str, given: Any, count: int) -> Tensor | None:
         and given
         and all(isinstance(v, bool | np.bool_) for v in given)
     ):
-        given = torch.tensor([bool(flag) for flag in given])
+        given = torch.tensor([bool(flag) for flag in given], device="cpu")
     if not isinstance(given, Tensor) or given.dtype != torch.bool:
         return None
     if given.shape != (count,):
@@ -99,7 +108,20 @@ def _as_mask(op: str, given: Any, count: int) -> Tensor | None:
 
 def chosen_edges(wiring: Wiring, edges: Any) -> Any:
     mask = _as_mask("remove_edges", edges := plain(edges), wiring.n_edges)
-    return edges if mask is None else wiring.edges()[mask]
+    if mask is not None:
+        return wiring.edges()[mask]
+    if _is_flat(edges):
+        raise ValueError(
+            "remove_edges: expected a bool mask, or [E, 2] edges of two integers each, got a flat "
+            "sequence. Pass [(source, target)] for one edge, or net.edges[positions]."
+        )
+    return edges
+
+
+def _is_flat(given: Any) -> bool:
+    if isinstance(given, Tensor):
+        return given.dim() == 1 and len(given) > 0
+    return isinstance(given, Sequence) and len(given) > 0 and isinstance(given[0], Integral)
 
 
 def chosen_units(wiring: Wiring, units: Any) -> list[int]:
@@ -109,39 +131,32 @@ def chosen_units(wiring: Wiring, units: Any) -> list[int]:
     return [whole("remove_units", "a unit", unit) for unit in units]
 
 
-def _moved(old: Tensor, origins: Tensor, new: Tensor | float = 0.0) -> Tensor:
-    origins = origins.to(old.device)
-    moved = torch.cat([old.detach(), old.new_zeros(1)])[origins]
-    moved[origins < 0] = new
-    return moved
-
-
-def _moved_state(optimizer: Optimizer, parameter: Tensor, origins: Tensor) -> dict[str, Any]:
-    """New entries start as the optimizer would start them."""
-    group = next(
-        (g for g in optimizer.param_groups if any(p is parameter for p in g["params"])), {}
+def _refuse_gradient(_: Any) -> None:
+    raise RuntimeError(
+        "DagNet: its wiring was changed between a forward pass and this backward pass, so the "
+        "gradient would go to the wrong edges or units. Edit it after backward()."
     )
-    first = {"sum": group.get("initial_accumulator_value", 0.0)}
-    if isinstance(optimizer, Rprop):
-        first["step_size"] = group.get("lr")
-    return {
-        key: _moved(value, origins, first.get(key, 0.0))
-        for key, value in optimizer.state.get(parameter, {}).items()
-        if isinstance(value, Tensor) and value.shape == parameter.shape
-    }
+
+
+def _renew_accumulator(parameter: Tensor) -> None:
+    """A live graph keeps the node that accumulates gradients in the old order."""
+    if parameter.requires_grad and not parameter.is_inference():
+        get_gradient_edge(parameter).node.register_prehook(_refuse_gradient)
+    # PyTorch makes another only when the dtype changes.
+    other = torch.float16 if parameter.dtype == torch.float32 else torch.float32
+    parameter.data = parameter.new_empty(0, dtype=other)
 
 
 def _replace(parameter: Tensor, values: Tensor, grad: Tensor | None) -> None:
-    """It stays the same object, which optimizers hold."""
-    parameter.grad = None
-    if values.shape != parameter.shape:
-        # A graph that is still alive keeps the node that accumulates gradients of the old shape.
-        # PyTorch makes another only when the dtype changes.
-        other = torch.float16 if values.dtype == torch.float32 else torch.float32
-        parameter.data = values.new_empty(0, dtype=other)
-    parameter.data = values
-    parameter.grad = grad
-    torch.autograd.graph.increment_version(parameter)
+    """It stays the same object, which optimizers hold, and an inference tensor only if it was."""
+    with torch.inference_mode(parameter.is_inference()):
+        values = values.clone()
+        parameter.grad = None
+        if values.shape != parameter.shape:
+            _renew_accumulator(parameter)
+        parameter.data = values
+        parameter.grad = grad
+        increment_version(parameter)
 
 
 def _own_parameters(op: str, net: DagNet) -> tuple[Tensor, Tensor]:
@@ -171,25 +186,17 @@ def apply(
         ("weight", "bias"), _own_parameters(op, net), both, (weight, bias), strict=True
     ):
         new = _values(op, name, given, int((origins < 0).sum()), parameter)
-        grad = None if parameter.grad is None else _moved(parameter.grad, origins)
-        state = {} if optimizer is None else _moved_state(optimizer, parameter, origins)
-        changes.append((parameter, _moved(parameter, origins, new), grad, state))
-    for parameter, values, grad, state in changes:
+        grad = None if parameter.grad is None else moved(parameter.grad, origins)
+        changes.append((parameter, origins, moved(parameter, origins, new), grad))
+    for parameter, origins, values, grad in changes:
+        _dag_optimizers.note_edit(parameter, origins, optimizer)
         _replace(parameter, values, grad)
-        if optimizer is not None and state:
-            optimizer.state[parameter].update(state)
-    if isinstance(optimizer, LBFGS):
-        _forget_history(optimizer)
+    if optimizer is not None:
+        _dag_optimizers.catch_up(optimizer)
     if net.labels is not None:
         net.labels = tuple(None if old < 0 else net.labels[old] for old in both[1].tolist())
     net._wiring = wiring
     return Origins(*both)
-
-
-def _forget_history(optimizer: Any) -> None:
-    """L-BFGS keeps vectors over all parameters, and their length."""
-    optimizer.state.clear()
-    optimizer._numel_cache = None
 
 
 def wiring_entry(key: str) -> property:
@@ -228,6 +235,7 @@ def load_wiring(
     for parameter, size in zip(
         _own_parameters("load_state_dict", net), sizes.values(), strict=True
     ):
+        _dag_optimizers.forget_edits(parameter)
         _replace(parameter, parameter.new_zeros(size), None)
     net._wiring, net.labels = wiring, None
     return rest

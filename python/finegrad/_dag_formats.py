@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from finegrad._dag_edits import listed
 from finegrad._native import Wiring
 
 if TYPE_CHECKING:
     from finegrad._dag import DagNet
+
+NODE_ATTRIBUTES = ("bias", "activation", "aggregation", "response")
 
 
 def read_sparse(matrix: Tensor) -> dict[str, Any]:
@@ -45,22 +48,41 @@ def write_sparse(wiring: Wiring, values: Tensor, layout: torch.layout) -> Tensor
     return matrix.coalesce().to_sparse(layout=layout)
 
 
+def _end_nodes(graph: Any, side: str, given: Any) -> list[Hashable]:
+    """They become columns, so a set, whose order changes from run to run, will not do."""
+    given = listed(graph.graph.get(side) if given is None else given)
+    if isinstance(given, str | set | frozenset) or not isinstance(given, Iterable):
+        raise TypeError(
+            "from_networkx: expected lists of input and output nodes, in the order of their "
+            f"columns, got {given!r:.60} for {side}."
+        )
+    return list(given)
+
+
+def _check_keywords(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if name in ("n_inputs", "n_outputs", "n_units", "edges", "labels"):
+            raise TypeError(f"from_networkx: expected no {name}, which the graph determines.")
+        is_many = isinstance(listed(value), Iterable) and not isinstance(value, str)
+        if is_many and name in (*NODE_ATTRIBUTES, "output_activation"):
+            raise TypeError(
+                f"from_networkx: expected one {name} for all nodes, got {value!r:.60}. "
+                "Give a node its own as an attribute."
+            )
+
+
 def read_networkx(
     graph: Any,
-    inputs: Iterable[Hashable],
-    outputs: Iterable[Hashable],
+    inputs: Iterable[Hashable] | None,
+    outputs: Iterable[Hashable] | None,
     activation: str,
     more: dict[str, Any],
 ) -> dict[str, Any]:
     """What is given in `more` serves for the nodes that lack that attribute."""
     if not hasattr(graph, "is_directed") or not graph.is_directed():
         raise TypeError(f"from_networkx: expected a networkx.DiGraph, got {type(graph).__name__}.")
-    for given in (inputs, outputs):
-        if isinstance(given, str) or not isinstance(given, Iterable):
-            raise TypeError(
-                f"from_networkx: expected lists of input and output nodes, got {given!r}."
-            )
-    inputs, outputs = list(inputs), list(outputs)
+    _check_keywords({"activation": activation, **more})
+    inputs, outputs = _end_nodes(graph, "inputs", inputs), _end_nodes(graph, "outputs", outputs)
     ends = collections.Counter([*inputs, *outputs])
     for node, count in ends.items():
         if node not in graph or count > 1:
@@ -109,9 +131,8 @@ def write_networkx(net: DagNet) -> Any:
     has_labels = net.labels is not None and len(set(net.labels) - {None}) == net.n_units
     nodes = net.labels if net.labels is not None and has_labels else range(net.n_units)
     units = zip(net.bias.tolist(), net.activation, net.aggregation, net.response, strict=True)
-    names = ("bias", "activation", "aggregation", "response")
     for node, values in zip(nodes, units, strict=True):
-        graph.add_node(node, **dict(zip(names, values, strict=True)))
+        graph.add_node(node, **dict(zip(NODE_ATTRIBUTES, values, strict=True)))
     for (source, target), weight in zip(net.edges.tolist(), net.weight.tolist(), strict=True):
         graph.add_edge(nodes[source], nodes[target], weight=weight)
     graph.graph.update(inputs=list(nodes[: net.n_inputs]), outputs=list(nodes[-net.n_outputs :]))

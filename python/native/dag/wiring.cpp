@@ -33,6 +33,11 @@ Tensor from_torch(std::string_view op, nb::handle given) {
   if (!is_tensor(given.ptr())) {
     fail<TypeError>(op, ": expected a tensor, got ", Py_TYPE(given.ptr())->tp_name, ".");
   }
+  if (!is_native(given.ptr()) &&
+      !given.attr("layout").is(nb::module_::import_("torch").attr("strided"))) {
+    fail<TypeError>(op, ": expected a dense tensor, got a sparse one. For a matrix of weights, ",
+                    "use DagNet.from_sparse.");
+  }
   nb::object host = given.attr("detach")().attr("cpu")();
   if (const Tensor* native = is_native(host.ptr()) ? peek(host.ptr()) : nullptr) return *native;
   if (!memory_of(host.ptr())) {
@@ -98,6 +103,11 @@ void fill(const char* what, nb::handle given, std::span<dag::Unit> units, std::s
     for (dag::Unit& unit : units) unit.*field = value;
     return;
   }
+  // A dict would give its keys, and a set has no order.
+  if (PyDict_Check(given.ptr()) || PyAnySet_Check(given.ptr())) {
+    fail<TypeError>("DagNet: expected one ", what, ", or a sequence with one for each unit, got a ",
+                    Py_TYPE(given.ptr())->tp_name, ".");
+  }
   const nb::tuple values(given);
   if (values.size() != all.size()) {
     fail<ValueError>("DagNet: expected one ", what, ", or one for each of the ", all.size(),
@@ -118,14 +128,19 @@ dag::Activation read_activation(nb::handle given) {
   return given.is_none() ? dag::Activation::Identity : dag::activation_named(name_in(given));
 }
 
+double read_response(nb::handle given) {
+  double response = 0;
+  if (nb::try_cast(given, response)) return response;
+  fail<TypeError>("DagNet: expected a number for response, got ", nb::repr(given).c_str(), ".");
+}
+
 // One activation goes to the `hidden` units, and one of anything else to all.
 void fill_units(std::span<dag::Unit> all, std::span<dag::Unit> hidden, size_t n_inputs,
                 nb::handle activation, nb::handle aggregation, nb::handle response) {
   fill("activation", activation, hidden, all, n_inputs, &dag::Unit::activation, read_activation);
   fill("aggregation", aggregation, all, all, n_inputs, &dag::Unit::aggregation,
        [](nb::handle given) { return dag::aggregation_named(name_in(given)); });
-  fill("response", response, all, all, n_inputs, &dag::Unit::response,
-       [](nb::handle given) { return static_cast<double>(nb::float_(given)); });
+  fill("response", response, all, all, n_inputs, &dag::Unit::response, read_response);
 }
 
 dag::Wiring::Namer namer_of(nb::handle labels) {

@@ -24,7 +24,8 @@ FINEGRAD_ACTIVATION(Selu, "selu", Total,
 FINEGRAD_ACTIVATION(Gelu, "gelu", Total, z * 0.5 * (1 + erf(z * 0.7071067811865476)),
                     g * (0.5 * (1 + erf(z * 0.7071067811865476)) +
                          z * (0.3989422804014327 * exp(-0.5 * (z * z)))))
-FINEGRAD_ACTIVATION(Silu, "silu", Total, z * sigmoid(z), g * (r + sigmoid(z) * (1 - r)))
+FINEGRAD_ACTIVATION(Silu, "silu", Total, z * sigmoid(z),
+                    g * sigmoid(z) * (1 + z * (1 - sigmoid(z))))
 FINEGRAD_ACTIVATION(Softplus, "softplus", Total, where(z > 20, z, log1p(exp(where(z > 20, 0, z)))),
                     where(z > 20, g, g * sigmoid(z)))
 FINEGRAD_ACTIVATION(Sin, "sin", Total, sin(z), g * cos(z))

@@ -75,6 +75,11 @@ def test_first_weights_follow_the_seed_and_the_fan_in():
         ((2, 1, EDGES), {"aggregation": "avg"}, "known aggregation"),
         ((2, 1, EDGES), {"response": float("nan")}, "finite response"),
         ((2, 1, EDGES), {"weight": [1.0, 2.0]}, "one weight or 5"),
+        ((2, 1, EDGES), {"response": dict.fromkeys(range(5), 0.5)}, "each unit, got a dict"),
+        ((2, 1, EDGES), {"response": {1, 2, 3, 4, 5}}, "each unit, got a set"),
+        ((2, 1, EDGES), {"response": None}, "a number for response"),
+        ((2, 1, EDGES), {"weight": {(0, 3): 1.0}}, "a tensor for weight"),
+        ((2, 1, torch.eye(3).to_sparse()), {}, "use DagNet.from_sparse"),
         ((2, 1, EDGES), {"labels": "ab"}, "a label for each"),
         ((2, 1, EDGES), {"dtype": torch.int64}, "floating-point dtype"),
     ],
@@ -166,8 +171,22 @@ def test_a_networkx_graph_with_any_nodes():
 def test_a_networkx_graph_both_ways():
     net = random_net(mixed=True)
     graph = net.to_networkx()
-    other = DagNet.from_networkx(graph, **graph.graph, dtype=torch.float64)
+    other = DagNet.from_networkx(graph, dtype=torch.float64)
     torch.testing.assert_close(other(batch(5)), net(batch(5)))
+    assert DagNet.from_networkx(graph, torch.arange(4), [23]).labels[:4] == (0, 1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"bias": [1.0, 2.0]}, "one bias for all nodes"),
+        ({"activation": ["relu", "relu"]}, "one activation for all nodes"),
+        ({"labels": "xy"}, "expected no labels"),
+    ],
+)
+def test_keywords_for_a_graph_cannot_go_by_unit(options, message):
+    with pytest.raises(TypeError, match=message):
+        DagNet.from_networkx(nx.DiGraph(["az"]), ["a"], ["z"], **options)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +198,8 @@ def test_a_networkx_graph_both_ways():
         (nx.Graph(["az"]), ["a"], "expected a networkx.DiGraph, got Graph"),
         (nx.DiGraph(["az"]), ["q"], "'q' is not in the graph"),
         (nx.DiGraph(["az"]), ["z"], "'z' is listed twice"),
+        (nx.DiGraph(["az"]), None, "got None for inputs"),
+        (nx.DiGraph(["az", "bz"]), {"a", "b"}, "in the order of their columns"),
         (nx.DiGraph(["az"]), 1, "expected lists of input and output nodes"),
         (nx.DiGraph([("a", "z", {"weight": 1}), ("b", "z")]), ["a"], "on every edge or on none"),
     ],

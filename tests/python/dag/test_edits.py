@@ -1,10 +1,13 @@
 """Edits keep what survives, say where it was, and change nothing if they fail."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from finegrad import DagNet
 
@@ -29,6 +32,14 @@ def step(net, optimizer):
         return value
 
     return optimizer.step(loss)
+
+
+def stepped(name="Adam"):
+    net = small()
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    optimizer = getattr(torch.optim, name)(net.parameters(), lr=1e-3, **options)
+    step(net, optimizer)
+    return net, optimizer
 
 
 def test_new_edges_go_last_and_start_at_zero():
@@ -95,10 +106,7 @@ def test_many_edits_in_turn_leave_a_network_that_is_right():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_goes_on_and_trains_the_new_edges(name):
-    net = small()
-    options = {"momentum": 0.9} if name == "SGD" else {}
-    optimizer = getattr(torch.optim, name)(net.parameters(), lr=1e-3, **options)
-    step(net, optimizer)
+    net, optimizer = stepped(name)
     before = copy.deepcopy(optimizer.state[net.weight])
     net.remove_edges([(1, 3)], optimizer=optimizer)
     net.add_units(optimizer=optimizer)
@@ -108,6 +116,88 @@ def test_an_optimizer_goes_on_and_trains_the_new_edges(name):
             assert torch.equal(value[:4], before[key][[0, 1, 3, 4]])
     step(net, optimizer)
     assert net.weight[-2:].ne(0).all()
+
+
+def regrow(net, optimizer=None):
+    """The sizes end as they were, so no shape gives a mix-up away. Yields after each edit."""
+    yield net.remove_edges([(0, 2)], optimizer=optimizer)
+    yield net.add_units(optimizer=optimizer)
+    yield net.remove_units(3, optimizer=optimizer)
+    yield net.add_edges([(1, 2), (0, 3), (3, 4), (0, 4)], 0.5, optimizer=optimizer)
+
+
+def move_by_hand(net, optimizer, origins):
+    for parameter, old in zip((net.weight, net.bias), origins):
+        state = optimizer.state[parameter]
+        for key in ("exp_avg", "exp_avg_sq"):
+            state[key] = torch.where(old < 0, 0, state[key][old])
+
+
+def assert_steps_as_if_told(net, optimizer):
+    told, its_optimizer = stepped(type(optimizer).__name__)
+    list(regrow(told, its_optimizer))
+    step(told, its_optimizer)
+    step(net, optimizer)
+    torch.testing.assert_close(net.state_dict(), told.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizer_that_was_not_told_follows_at_its_next_step(name):
+    net, optimizer = stepped(name)
+    for origins in regrow(net):
+        origins.edges.zero_()
+    assert_steps_as_if_told(net, optimizer)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_state_that_was_moved_by_hand_is_not_moved_again(count):
+    net, optimizer = stepped()
+    for number, origins in enumerate(regrow(net)):
+        if number < count:
+            move_by_hand(net, optimizer, origins)
+    assert_steps_as_if_told(net, optimizer)
+
+
+def test_an_optimizer_that_is_told_late_follows_the_earlier_edits_too():
+    net, optimizer = stepped()
+    before = optimizer.state[net.weight]["exp_avg"]
+    net.remove_edges([(0, 2)])
+    net.add_edges([(1, 2)], optimizer=optimizer)
+    assert optimizer.state[net.weight]["exp_avg"].tolist() == [*before[1:].tolist(), 0]
+
+
+def test_edits_that_are_rolled_back_leave_the_optimizer_alone():
+    (net, optimizer), (other, its_optimizer) = stepped(), stepped()
+    list(regrow(net))
+    net.load_state_dict(other.state_dict())
+    step(net, optimizer)
+    step(other, its_optimizer)
+    assert torch.equal(net.weight, other.weight)
+
+
+def test_an_optimizer_is_not_kept_alive():
+    net, optimizer = stepped()
+    list(regrow(net))
+    references = [weakref.ref(optimizer), weakref.ref(net.weight)]
+    del net, optimizer
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("how", ["levels", "create_graph", "checkpoint", "penalty"])
+def test_a_pass_from_before_an_edit_cannot_reach_the_new_edges(how):
+    net, x = small(), torch.rand(3, 2, requires_grad=True)
+    earlier = {
+        "levels": lambda: net.bfloat16()(x.bfloat16()),
+        "create_graph": lambda: torch.autograd.grad(net(x).sum(), x, create_graph=True)[0],
+        "checkpoint": lambda: checkpoint(net, x, use_reentrant=False),
+        "penalty": lambda: 2 * net.weight[0],
+    }[how]()
+    net.remove_edges([(0, 2)])
+    net.add_edges([(1, 2)])
+    with pytest.raises(RuntimeError, match="between a forward pass and this backward pass"):
+        earlier.sum().backward()
+    assert net.weight.grad is None
 
 
 def test_gradients_follow_and_a_graph_that_is_still_alive_does_no_harm():
@@ -129,6 +219,15 @@ def test_an_edit_without_gradients_leaves_it_trainable():
     assert_like_loop(net, torch.rand(3, 2))
 
 
+@torch.inference_mode()
+def test_a_network_made_in_inference_mode_can_be_edited_and_loaded():
+    net, x = small(), torch.rand(3, 2)
+    net.add_edges([(0, 4)], 2.0)
+    torch.testing.assert_close(net(x), small()(x) + 2 * x[:, :1])
+    net.load_state_dict(small().state_dict())
+    assert torch.equal(net(x), small()(x))
+
+
 @pytest.mark.parametrize(
     "edit, message",
     [
@@ -141,7 +240,7 @@ def test_an_edit_without_gradients_leaves_it_trainable():
         (lambda net: net.remove_edges([(0, 2), (0, 3)]), r"\(0, 3\), which it does not have"),
         (lambda net: net.remove_edges([(-1, 7)]), "does not have"),
         (lambda net: net.remove_edges([0, 2]), "two integers"),
-        (lambda net: net.remove_edges(torch.tensor([0, 2])), r"\[E, 2\]"),
+        (lambda net: net.remove_edges(torch.tensor([0, 2])), r"\[E, 2\].*net.edges\[positions\]"),
         (lambda net: net.remove_edges(torch.ones(3).bool()), r"mask of shape \[5\]"),
         (lambda net: net.add_units(-1), "expected a count from 0"),
         (lambda net: net.add_units(10**12), "expected a count from 0"),

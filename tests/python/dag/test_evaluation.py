@@ -83,6 +83,13 @@ def test_each_activation_is_pytorchs_function(simd_target, dtype):
         torch.testing.assert_close(found, expected, rtol=2e-5, atol=1e-5, msg=name)
 
 
+@pytest.mark.parametrize("name", ["silu", "gelu", "softplus", "elu", "selu", "neat_lelu"])
+def test_a_ramp_keeps_its_slope_far_from_zero(name):
+    x = torch.tensor([[1e4], [2e7], [1e9], [-1e9]], requires_grad=True)
+    net = DagNet(1, 1, [(0, 1)], output_activation=name, weight=1.0)
+    torch.testing.assert_close(with_gradients(net(x), x), with_gradients(ACTIVATIONS[name](x), x))
+
+
 @pytest.mark.parametrize("size", [1, 32])
 def test_the_float32_tanh_is_close_and_stays_within_one(simd_target, size):
     special = torch.tensor([math.nan, math.inf, 3e38, 1e20, 9.5, 0.0])

@@ -69,6 +69,14 @@ def test_another_wiring_of_the_same_sizes_is_not_replayed_from_an_old_plan(how):
     until_replayed(jitted, check)
 
 
+def test_a_replayed_population_notices_a_new_hook():
+    nets, x = [random_net(), random_net(1)], batch(5)
+    jitted = finegrad.jit(lambda x: DagNet.population(nets, x))
+    until_replayed(jitted, lambda: jitted(x))
+    nets[1].register_forward_hook(lambda module, arguments, result: result + 1)
+    torch.testing.assert_close(jitted(x), torch.stack([net(x) for net in nets]))
+
+
 def test_loading_the_same_wiring_keeps_the_plan():
     net = random_net()
     jitted = finegrad.jit(net)

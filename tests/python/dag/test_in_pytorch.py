@@ -134,6 +134,23 @@ def test_computed_weights():
         net.add_units()
 
 
+class Doubled(DagNet):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("how", ["pruned", "hooked", "subclass"])
+def test_a_population_computes_what_calling_its_members_does(how):
+    net, x = (Doubled if how == "subclass" else DagNet)(2, 1, [(0, 2), (1, 2)]), torch.ones(3, 2)
+    if how == "pruned":
+        prune.l1_unstructured(net, "weight", 1)
+        net.weight_orig.data.mul_(2)
+    elif how == "hooked":
+        net.register_forward_hook(lambda module, arguments, result: result + 1)
+    plain = DagNet(2, 1, [(1, 2)])
+    assert torch.equal(DagNet.population([plain, net], x), torch.stack([plain(x), net(x)]))
+
+
 def test_it_learns_xor():
     torch.manual_seed(0)
     net = DagNet(2, 1, [(i, j) for j in range(2, 7) for i in range(j)])
@@ -165,6 +182,22 @@ def test_the_state_dict_carries_the_wiring(carry):
     assert torch.equal(loaded[1].edges, saved[1].edges)
     assert torch.equal(loaded(batch(5)), saved(batch(5)))
     assert_like_loop(loaded[1], batch(5))
+
+
+def test_a_wiring_loaded_in_inference_mode_can_be_trained():
+    net, state = random_net(1, 10), random_net().state_dict()
+    with torch.inference_mode():
+        net.load_state_dict(state)
+    assert_like_loop(net, batch(5))
+
+
+def test_a_network_made_on_the_meta_device_takes_a_state():
+    saved = random_net()
+    edges = saved.edges.numpy()[1:]
+    with torch.device("meta"):
+        net = DagNet(4, 3, edges)
+    net.load_state_dict(saved.state_dict(), assign=True)
+    assert torch.equal(net(batch(5)), saved(batch(5)))
 
 
 def test_the_stored_numbers_of_functions_stay_as_they_are():
