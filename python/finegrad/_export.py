@@ -17,20 +17,23 @@ from finegrad._export_listing import Refusal
 from finegrad._fallback import overlap
 from finegrad._native import ExportedCall
 
-_KEEP_NO_STATE = "Take it as an argument, and return its new value."
+
+def _original(tensor: Tensor) -> Tensor:
+    """What the function saw, of which `tensor` may be an encoding."""
+    original: Tensor = vars(tensor).get("_finegrad_original", tensor)
+    return original
 
 
 class _Input(NamedTuple):
     tensor: Tensor
+    successor: Tensor  # in its place at the next call
     origin: str
+    requires_grad: bool  # in the recording
     is_written: bool
-    is_replaced: bool
 
     @property
     def original(self) -> Tensor:
-        """What the function saw, of which `tensor` may be an encoding."""
-        original: Tensor = vars(self.tensor).get("_finegrad_original", self.tensor)
-        return original
+        return _original(self.tensor)
 
 
 def export(fn: Callable[..., Any], /, *args: Any) -> fx.GraphModule:
@@ -56,19 +59,21 @@ def _reads_requires_grad(call: ExportedCall) -> bool:
 
 def _record_copies(function: Callable[..., Any], args: Any, all_require_grad: bool) -> ExportedCall:
     """Undoes what the runs write to tensors outside, such as running statistics."""
-    backups: list[tuple[Tensor, Tensor]] = []
+    backups: list[tuple[Tensor, Tensor, bool]] = []
     try:
         return ExportedCall(function, lambda: stand_in(args, all_require_grad), backups)
     finally:
-        for tensor, values in reversed(backups):
-            tensor.copy_(values)
+        for tensor, values, required_grad in reversed(backups):
+            if tensor.requires_grad and not required_grad:
+                (tensor if tensor._base is None else tensor._base).detach_()
+            tensor.detach().copy_(values)
 
 
 def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> ExportedCall:
     """With a gradient for every argument, unless the backward pass would pay for them."""
     if any(x.is_floating_point() and not x.requires_grad for x in tensors_in(args)):
         # If the function objects to those gradients, the run below shows whether that is all.
-        with contextlib.suppress(RuntimeError, Refusal):
+        with contextlib.suppress(Exception):
             call = _record_copies(function, args, all_require_grad=True)
             own = set(map(id, tensors_in(call.arguments)))
             given = [*tensors_in(args), *(x for x, *_ in call.inputs() if id(x) not in own)]
@@ -83,10 +88,7 @@ def _build(function: Callable[..., Any], call: ExportedCall) -> fx.GraphModule:
     inputs = [_Input(*fields) for fields in call.inputs()]
     draft = Inputs(function, call.arguments)
     used = {s.number: inputs[s.number] for s in listing.statements if s.kind == "input"}
-    for i, each in enumerate(inputs):
-        is_state = each.tensor is each.original and id(each.tensor) not in draft.arguments
-        if is_state and each.is_replaced and i in used:
-            raise Refusal(f"it keeps a tensor in {each.origin} for its next call. {_KEEP_NO_STATE}")
+    for each in inputs:
         if each.is_written and each.original is not each.tensor:
             raise Refusal(f"it writes to {each.origin}, which is {each.original.dtype}")
 
@@ -101,20 +103,30 @@ def _build(function: Callable[..., Any], call: ExportedCall) -> fx.GraphModule:
         if (model := call.model_of(i)) is not None:
             outputs[i] = decoded(draft, output, model.dtype)
     try:
-        return draft.finish(call.result(tuple(outputs)))
+        module = draft.finish(call.result(tuple(outputs)))
     except NotImplementedError as error:
         raise Refusal(f"a graph cannot return its result ({error})") from None
+    for each in inputs:
+        if (
+            draft.has_attribute_for(each.original)
+            and _original(each.successor) is not each.original
+        ):
+            raise Refusal(
+                f"it keeps a tensor in {each.origin} for its next call. "
+                "Take it as an argument, and return its new value."
+            )
+    return module
 
 
 def _take(draft: Inputs, each: _Input, reads_requires_grad: bool) -> Any:
     tensor = each.original
     node = draft.tensor_for(tensor, each.origin)
     # A recording without its gradient shows neither custom backwards nor `detach` on its way.
-    if tensor.is_floating_point() and (reads_requires_grad or not tensor.requires_grad):
+    if tensor.is_floating_point() and (reads_requires_grad or not each.requires_grad):
         draft.require(
-            draft.call(getattr, node, "requires_grad") == tensor.requires_grad,
+            draft.call(getattr, node, "requires_grad") == each.requires_grad,
             f"export: expected {draft.names[id(tensor)]} to have "
-            f"requires_grad={tensor.requires_grad}, as it was exported. Export it again.",
+            f"requires_grad={each.requires_grad}, as it was exported. Export it again.",
         )
     return node if tensor is each.tensor else encoded(draft, node, tensor.dtype)
 

@@ -159,6 +159,9 @@ class Inputs(Draft):
             self.names[key] = origin.partition(" at ")[0]
         return self._state[key]
 
+    def has_attribute_for(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._state
+
     def tensor_for(self, tensor: Tensor, origin: str = "") -> Any:
         home = self.home_of(tensor, origin)
         return home if id(tensor) in self.arguments else self.on_device(home)

@@ -31,17 +31,18 @@ void refuse_if(const Reason& reason) {
 // Keeps, until the end of a scope, the values of each tensor that calls are about to write to.
 class Backups {
  public:
-  explicit Backups(nb::list pairs) : pairs_(std::move(pairs)) { write_observer = &keep_; }
+  explicit Backups(nb::list backups) : backups_(std::move(backups)) { write_observer = &keep_; }
   Backups(const Backups&) = delete;
   Backups& operator=(const Backups&) = delete;
   ~Backups() { write_observer = nullptr; }
 
  private:
-  nb::list pairs_;
+  nb::list backups_;
   std::function<void(nb::handle)> keep_ = [this](nb::handle tensor) {
     const Quiet quiet;
-    const nb::object alias = call_method(tensor, FINEGRAD_NAME("detach"));
-    pairs_.append(nb::make_tuple(alias, call_method(alias, FINEGRAD_NAME("clone"))));
+    const nb::object values =
+        call_method(call_method(tensor, FINEGRAD_NAME("detach")), FINEGRAD_NAME("clone"));
+    backups_.append(nb::make_tuple(tensor, values, tensor.attr("requires_grad")));
   };
 };
 
@@ -50,7 +51,7 @@ class Backups {
 class ExportedCall {
  public:
   // `make_arguments` gives a new tuple of them for each run. `backups` gets each tensor that a run
-  // writes to, with a copy of what it held before.
+  // writes to, with its values and its `requires_grad` before that.
   ExportedCall(nb::object function, nb::object make_arguments, nb::list backups)
       : function_(std::move(function)), make_arguments_(std::move(make_arguments)) {
     if (Call::current() != nullptr) refuse("it is exported inside a decorated call", kMoveOut);
@@ -65,15 +66,15 @@ class ExportedCall {
   nb::object arguments() const { return arguments_; }
   bool gradients_follow_values() const { return gradients_follow_values_; }
 
-  // For each: the tensor, where it is from, whether the call writes to it, and whether another
-  // tensor takes its place in the next call.
+  // The fields of `finegrad._export._Input` for each.
   nb::list inputs() const {
     nb::list all;
     for (size_t i = 0; i < plan_->inputs_.size(); ++i) {
       const int32_t binding = plan_->inputs_[i].binding;
-      all.append(nb::make_tuple(bindings_[binding],
+      const CallPlan::Input& input = call_plan().inputs[i];
+      all.append(nb::make_tuple(bindings_[binding], next_bindings_[binding],
                                 plan_->guard_.describe(plan_->guard_.origin(binding)),
-                                call_plan().inputs[i].written != kNoId, bool{is_replaced_[i]}));
+                                input.requires_grad, input.written != kNoId));
     }
     return all;
   }
@@ -156,17 +157,15 @@ class ExportedCall {
     const Call call;
     const std::optional<Bindings> after = match(next, insists);
     if (!after) return false;
-    const auto is_new = [&](int32_t binding) { return !(*after)[binding].is(bindings_[binding]); };
     for (const GuardedPlan::Store& store : plan_->stores_) {
       const Holder& holder = store.destination.holder;
-      if (holder.pinned == nullptr && is_new(holder.binding)) {
+      if (holder.pinned == nullptr && !(*after)[holder.binding].is(bindings_[holder.binding])) {
         refuse(
             "it stores a tensor in " + plan_->guard_.describe(plan_->guard_.origin(holder.binding)),
             "Return the tensor instead.");
       }
     }
-    for (const GuardedPlan::Input& input : plan_->inputs_)
-      is_replaced_.push_back(!plan_->stores_.empty() && is_new(input.binding));
+    next_bindings_ = plan_->stores_.empty() ? bindings_ : *after;
     return true;
   }
 
@@ -196,8 +195,8 @@ class ExportedCall {
   nb::object latest_, arguments_;
   std::shared_ptr<Census> census_;
   std::shared_ptr<GuardedPlan> plan_;
-  Bindings bindings_;  // before the recorded call
-  std::vector<bool> is_replaced_;
+  Bindings bindings_;       // before the recorded call
+  Bindings next_bindings_;  // as the call's stores leave them
   bool gradients_follow_values_ = false;
 };
 

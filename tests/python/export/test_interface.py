@@ -221,13 +221,25 @@ def test_half_precision_goes_through_pytorchs_ops():
     torch.testing.assert_close(finegrad.export(rows, m)(m + 1), rows(m + 1))
 
 
-class Stateful:
-    def __init__(self):
-        self.h = torch.zeros(4, dtype=torch.float64)
+@pytest.mark.parametrize("is_view", [False, True])
+def test_export_leaves_no_history_on_a_tensor_that_the_function_adds_to(is_view):
+    total = torch.zeros(3)[1:] if is_view else torch.zeros(2)
+    module = finegrad.export(lambda x: total.add_(x) * 2, torch.ones(2))
+    assert (total.tolist(), total.requires_grad) == ([0, 0], False)
+    assert [module(torch.ones(2)).tolist() for _ in range(2)] == [[2, 2], [4, 4]]
 
-    def __call__(self, x):
-        self.h = self.h + x.detach()
+
+class Stateful:
+    def __init__(self, dtype=torch.float64):
+        self.h = torch.zeros(4, dtype=dtype)
+
+    def add(self, x):
+        self.h = self.h + x.detach().to(self.h.dtype)
         return self.h
+
+    def delay(self, x):
+        earlier, self.h = self.h, x.detach() * 2
+        return earlier
 
 
 class Logged(Spike):
@@ -250,7 +262,9 @@ part = whole[:2]
     [
         (lambda x: x * random.random(), (), "random"),
         (lambda x: calls.append(x) or x, (), "calls"),
-        (Stateful(), (), r"keeps a tensor in `\w+\.h`"),
+        (Stateful().add, (), r"keeps a tensor in `\w+\.h`"),
+        (Stateful().delay, (), r"keeps a tensor in `\w+\.h`"),
+        (Stateful(torch.float16).add, (), r"`\w+\.h`"),
         (lambda x: whole.add_(x.detach()).sum() + part, (), "overlap"),
         (Logged.apply, (), "random"),
         (store_in, ({"y": None},), "stores a tensor in `out`"),
