@@ -64,23 +64,29 @@ def _record_copies(function: Callable[..., Any], args: Any, all_require_grad: bo
         return ExportedCall(function, lambda: stand_in(args, all_require_grad), backups)
     finally:
         for tensor, values, required_grad in reversed(backups):
-            if tensor.requires_grad and not required_grad:
-                (tensor if tensor._base is None else tensor._base).detach_()
+            if tensor.requires_grad and not required_grad and tensor._base is None:
+                tensor.detach_()
             tensor.detach().copy_(values)
 
 
 def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> ExportedCall:
     """With a gradient for every argument, unless the backward pass would pay for them."""
-    if any(x.is_floating_point() and not x.requires_grad for x in tensors_in(args)):
-        # If the function objects to those gradients, the run below shows whether that is all.
-        with contextlib.suppress(Exception):
-            call = _record_copies(function, args, all_require_grad=True)
-            own = set(map(id, tensors_in(call.arguments)))
-            given = [*tensors_in(args), *(x for x, *_ in call.inputs() if id(x) not in own)]
-            is_free = call.gradients_follow_values or not any(x.requires_grad for x in given)
-            if is_free and not _reads_requires_grad(call):
-                return call
-    return _record_copies(function, args, all_require_grad=False)
+    call = _record_copies(function, args, all_require_grad=False)
+    inputs = [_Input(*fields) for fields in call.inputs()]
+    has_gradients = any(each.requires_grad for each in inputs)
+    if (
+        not any(x.is_floating_point() and not x.requires_grad for x in tensors_in(args))
+        or (has_gradients and not call.gradients_follow_values)
+        or _reads_requires_grad(call)
+        # A view could not be rid of the history that it would get.
+        or any(each.is_written and each.tensor._base is not None for each in inputs)
+    ):
+        return call
+    with contextlib.suppress(Exception):  # The function may object to those gradients.
+        wider = _record_copies(function, args, all_require_grad=True)
+        if wider.gradients_follow_values or not has_gradients:
+            return wider
+    return call
 
 
 def _build(function: Callable[..., Any], call: ExportedCall) -> fx.GraphModule:

@@ -264,7 +264,7 @@ part = whole[:2]
         (lambda x: calls.append(x) or x, (), "calls"),
         (Stateful().add, (), r"keeps a tensor in `\w+\.h`"),
         (Stateful().delay, (), r"keeps a tensor in `\w+\.h`"),
-        (Stateful(torch.float16).add, (), r"`\w+\.h`"),
+        (Stateful(torch.float16).add, (), r"keeps a tensor in `self\.h"),
         (lambda x: whole.add_(x.detach()).sum() + part, (), "overlap"),
         (Logged.apply, (), "random"),
         (store_in, ({"y": None},), "stores a tensor in `out`"),
