@@ -38,6 +38,6 @@ cmake -S . -B "$build" -G Ninja --log-level=WARNING -DFINEGRAD_PYTHON=ON \
 cmake --build "$build" --target _native
 
 status=0
-"$python" -m pytest -ra tests/python/devices/on_device || status=1
+"$python" -m pytest -ra tests/python/devices/on_device tests/python/track/test_device_times.py || status=1
 "$python" -m benchmarks.cuda "$@" || status=1
 exit $status

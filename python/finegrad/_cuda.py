@@ -16,6 +16,7 @@ from torch import Tensor
 
 from finegrad._device import flat
 from finegrad._native import CudaDriver, Nvrtc
+from finegrad._torch import DisableAutocast
 
 Step = Callable[[Sequence[Tensor]], None]
 """Work between two graphs, given the bases of a run. The last of those is its scratch."""
@@ -112,7 +113,8 @@ def routine_step(module: Any, places: Sequence[Any], outputs: int, failure: int)
     def run(bases: Sequence[Tensor]) -> None:
         scratch = bases[-1]
         arguments = [_at(scratch, dtype, start, (size,), (1,)) for dtype, start, size in places]
-        _, *results, is_sound = module(scratch, *arguments[outputs:])
+        with DisableAutocast():
+            _, *results, is_sound = module(scratch, *arguments[outputs:])
         for target, result in zip(arguments[:outputs], results, strict=True):
             target.copy_(result)
         if is_sound is not None:

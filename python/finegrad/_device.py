@@ -91,18 +91,21 @@ def has_kernels(device: torch.device) -> bool:
     return libraries(device) is not None
 
 
-def tolerance(has_float32: bool) -> float:
+def tolerance(has_float32: bool, convolves: bool) -> float:
     """How far a device's result may lie from the host's, relative to its norm."""
     if not has_float32:
         return 1e-9
-    return 2e-2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 2e-4
+    backends: Any = torch.backends
+    kinds = [backends.cuda.matmul, backends.cudnn.conv] if convolves else [backends.cuda.matmul]
+    return 2e-2 if any(kind.fp32_precision == "tf32" for kind in kinds) else 2e-4
 
 
 def flat(tensor: Tensor) -> Tensor:
     """The memory from its first element to its last."""
+    if tensor.is_contiguous():
+        return tensor.as_strided((tensor.numel(),), (1,))
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    extent = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
-    return tensor.as_strided((extent,), (1,))
+    return tensor.as_strided((1 + sum((size - 1) * step for size, step in steps),), (1,))
 
 
 def window(start: Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
@@ -257,7 +260,8 @@ def module_runner(module: Any, device: torch.device) -> Callable[[Sequence[Tenso
     constants = {_identity(buffer) for buffer in module.buffers()}
 
     def run(inputs: Sequence[Tensor]) -> Any:
-        arena, *outputs, is_sound = forward(anchor, *map(flat, inputs))
+        with _torch.DisableAutocast():
+            arena, *outputs, is_sound = forward(anchor, *map(flat, inputs))
         if is_sound is not None and not is_sound.item():
             return None
         results = [arena.view(torch.bool)]

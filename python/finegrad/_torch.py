@@ -47,6 +47,7 @@ get_default_dtype = torch.get_default_dtype
 set_grad_enabled = _C._set_grad_enabled
 increment_version = _C._increment_version
 DisableTorchFunction = _C.DisableTorchFunction
+DisableAutocast = _C._DisableAutocast
 push_mode = _C._push_on_torch_function_stack
 pop_mode = _C._pop_torch_function_stack
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
@@ -130,12 +131,14 @@ PYTORCH_ONLY = [
     (torch.utils.checkpoint, "_make_saved_tensor"),
 ]
 
-# These are Python over other ops, so their own code runs on native tensors.
+# These are Python over other ops, so their own code runs on native tensors. A GPU machine's older
+# PyTorch may lack the means, and they are then fallbacks.
+redispatch = getattr(torch.overrides, "redispatch_function", None)
 COMPOSITES = (
-    torch.nn.functional.gaussian_nll_loss,
-    torch.nn.functional.multi_head_attention_forward,
+    (torch.nn.functional.gaussian_nll_loss, torch.nn.functional.multi_head_attention_forward)
+    if redispatch
+    else ()
 )
-redispatch = torch.overrides.redispatch_function
 
 CONTROL_FLOW = [(sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call")]
 COMPILER_CHOICE = ("torch._dynamo.eval_frame", "_callback_from_stance")

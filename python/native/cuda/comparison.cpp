@@ -76,7 +76,10 @@ void compare_with_host(const plan::Program& program, std::span<Storage* const> i
   const bool has_singles =
       std::ranges::any_of(program.source->trace.buffers,
                           [](const TraceBuffer& of) { return of.dtype == DType::Float32; });
-  const auto tolerance = nb::cast<double>(devices("tolerance")(has_singles));
+  const bool convolves = std::ranges::any_of(program.source->trace.routines, [](const auto& of) {
+    return of->name().find("conv") != std::string_view::npos;
+  });
+  const auto tolerance = nb::cast<double>(devices("tolerance")(has_singles, convolves));
   for (size_t i = 0; i < host.outputs.size(); ++i) {
     const Storage& expected = *host.outputs[i];
     Difference difference;

@@ -162,6 +162,8 @@ nb::handle device_of_running_op() { return running_device != nullptr ? running_d
 
 bool adopt_named_device(const NativeOp* op, PyObject* function, const Arguments& arguments) {
   if (active == nullptr || active->imports.placement) return false;
+  PyObject* keyword = argument(arguments, arguments.count, "device");
+  if (keyword != nullptr && is_cpu_device(keyword)) return false;
   nb::object name = cuda_device(function, arguments);
   if (const std::optional<size_t> named = device_argument(op, function, arguments))
     name = nb::borrow(arguments.values[*named]);

@@ -28,6 +28,8 @@ class Placement {
   // Whether factories put their results there.
   bool is_default() const { return is_default_; }
 
+  // Whether the call also has tensors on the CPU.
+  bool is_mixed() const { return is_mixed_; }
   void note_host_tensor();
   void mark_on_host(Storage& storage);
 

@@ -4,6 +4,7 @@
 
 #include "finegrad/tensor/flag.h"
 #include "native/call/python_api.h"
+#include "native/cuda/placement.h"
 #include "native/replay/lazy_recording.h"
 
 namespace finegrad::python {
@@ -191,13 +192,14 @@ class RegionCache::Entry final : public RegionRunner {
 
 std::shared_ptr<RegionRunner> RegionCache::find(nb::handle owner, Kind kind) {
   const nb::handle identity = identity_of(owner);
-  auto entry = entries_.find({identity.ptr(), kind});
+  // A path does not know which of its tensors PyTorch would keep on the CPU.
+  const Placement* placement = current_placement();
+  if (placement != nullptr && placement->is_mixed()) return nullptr;
+  const std::pair key(std::pair(identity.ptr(), placement != nullptr), kind);
+  auto entry = entries_.find(key);
   if (entry == entries_.end()) {
     if (entries_.size() == kMostRegions) return nullptr;
-    entry =
-        entries_
-            .emplace(std::pair(identity.ptr(), kind), std::make_shared<Entry>(identity, passes_))
-            .first;
+    entry = entries_.emplace(key, std::make_shared<Entry>(identity, passes_)).first;
   }
   const bool is_tried = entry->second->is_worth_trying(expects_a_plan_) &&
                         Call::current() != nullptr && CensusTaker::can_nest();

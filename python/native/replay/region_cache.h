@@ -30,7 +30,8 @@ class RegionCache final : public Regions {
 
   Passes passes_;
   bool expects_a_plan_ = true;
-  std::map<std::pair<PyObject*, Kind>, std::shared_ptr<Entry>> entries_;
+  // By the code's identity and whether its call has a device, which the code can ask.
+  std::map<std::pair<std::pair<PyObject*, bool>, Kind>, std::shared_ptr<Entry>> entries_;
 };
 
 }  // namespace finegrad::python

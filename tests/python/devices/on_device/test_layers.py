@@ -9,7 +9,7 @@ from torch import nn
 import finegrad
 from finegrad import _dag
 
-from .helpers import CALLS, leaves, wave
+from .helpers import CALLS, assert_agrees, leaves, wave
 
 EDGES = [(0, 3), (1, 3), (1, 4), (3, 4), (0, 2), (3, 2), (4, 2)]
 
@@ -79,6 +79,12 @@ def test_tracking_changes_no_result_and_sees_the_device(device):
     assert len(saved) == 8
     assert {torch.device(record.device).type for record in saved} == {device.type}
     assert all(record.finished >= record.started and record.idle_ns >= 0 for record in saved)
+
+
+def test_a_plan_replays_on_the_device_while_it_is_tracked(device, executor):
+    with finegrad.track() as log:
+        assert_agrees(wave, leaves(device, (9, 3)), executor)
+    assert any(record.device.startswith(device.type) for record in log.tensors)
 
 
 def test_offloading_lowers_the_peak_and_changes_no_result(device):

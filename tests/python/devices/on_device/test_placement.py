@@ -98,6 +98,18 @@ def test_one_function_serves_the_cpu_and_the_device(device, executor):
     assert finegrad.explain(function).replays == 4
 
 
+def test_a_region_does_not_take_its_paths_from_the_cpu_to_the_device(device):
+    @finegrad.jit
+    def inner(x):
+        for _ in range(60):
+            x = x + (1 if x.is_cpu else 2)
+        return x
+
+    outer = finegrad.jit(lambda x, _call: torch.stack([inner(row) for row in x]))
+    for call, (where, step) in enumerate([("cpu", 1), (device, 2)] * 2):
+        assert outer(torch.zeros(9, 2, device=where), call).unique().tolist() == [60 * step]
+
+
 def test_a_module_that_moves_is_recorded_anew(device, executor):
     layer = nn.Linear(3, 3)
     function = finegrad.jit(lambda: wave(layer.weight))

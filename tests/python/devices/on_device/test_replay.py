@@ -209,6 +209,17 @@ def test_a_custom_backward_follows_its_state(device, executor):
     assert torch.autograd.grad(function(x).sum(), x)[0].unique().tolist() == [5]
 
 
+def test_a_backward_pass_under_autocast_keeps_its_precision(device, device_executor):
+    def square(a):
+        return torch.stack([row @ a for row in a])
+
+    function, (a,) = warmed(square, leaves(device, (9, 9))), leaves(device, (9, 9))()
+    result = function(a).sum()
+    with torch.autocast(device.type, torch.bfloat16):
+        found = torch.autograd.grad(result, a)
+    torch.testing.assert_close(found, torch.autograd.grad(square(a).sum(), a))
+
+
 def test_a_module_trains(device, executor):
     class Unrolled(nn.Linear):
         def forward(self, x):

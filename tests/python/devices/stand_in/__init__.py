@@ -114,6 +114,9 @@ class StandIn:
         with self._generator() as generator:
             generator.manual_seed(seed + 1)
 
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16]
+
     def is_available(self):
         return True
 
