@@ -96,6 +96,12 @@ _module = _torch.nn.modules.module
 _transforms = _torch._functorch.eager_transforms
 _function = _torch.autograd.function
 
+
+def _if_present(owner: Any, name: str) -> list[tuple[Any, str]]:
+    """For a name that a GPU machine's older PyTorch lacks, where no result can then be wrong."""
+    return [(owner, name)] if hasattr(owner, name) else []
+
+
 ISINSTANCE = [(builtins, "isinstance")]
 MODULE_LOADER = [(sys.modules["_frozen_importlib"], "_find_and_load")]
 THREAD_STARTS = [(threading.Thread, "start"), (ThreadPoolExecutor, "submit")]
@@ -128,7 +134,7 @@ PYTORCH_ONLY = [
     (_transforms, "grad_and_value_impl"),
     (_transforms, "_vjp_with_argnums"),
     (_transforms, "_jvp_with_argnums"),
-    (torch.utils.checkpoint, "_make_saved_tensor"),
+    *_if_present(torch.utils.checkpoint, "_make_saved_tensor"),
 ]
 
 # These are Python over other ops, so their own code runs on native tensors. A GPU machine's older
@@ -140,7 +146,7 @@ COMPOSITES = (
     else ()
 )
 
-CONTROL_FLOW = [(sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call")]
+CONTROL_FLOW = _if_present(sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call")
 COMPILER_CHOICE = ("torch._dynamo.eval_frame", "_callback_from_stance")
 
 # These are swapped from within.

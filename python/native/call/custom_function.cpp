@@ -57,7 +57,7 @@ bool needs_pytorch(const Arguments& arguments) {
   const nb::handle type = arguments.values[0];
   return arguments.keywords != nullptr ||
          contains(items_of(known.pytorch_only.ptr()), type.ptr()) ||
-         is_true(type.attr(FINEGRAD_NAME("boxed_grads_call"))) ||
+         is_true(nb::getattr(type, FINEGRAD_NAME("boxed_grads_call"), Py_False)) ||
          std::ranges::any_of(all_of(without_first(arguments)), is_unheld);
 }
 

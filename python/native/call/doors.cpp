@@ -273,6 +273,7 @@ nb::object load_module(nb::handle original, const Arguments& arguments) {
 
 void add_entries(const char* list, Handler handler) {
   for (const nb::handle entry : nb::getattr(pytorch.module, list)) {
+    nb::getattr(entry[0], entry[1]);  // raises if this PyTorch lacks it
     doors.entries.emplace_back(nb::object(entry[0]), nb::object(entry[1]), handler);
   }
 }

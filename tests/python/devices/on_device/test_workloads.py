@@ -1,9 +1,11 @@
 """Each workload gives on the device what it does on the CPU, and its kernels compile for sm_90."""
 
+import re
+
 import pytest
 
 import finegrad
-from benchmarks.cuda import OnDevice
+from benchmarks.cuda import OnDevice, report
 from benchmarks.step import TOLERANCE, relative_error, run_step
 from benchmarks.workloads import NAMES
 
@@ -32,3 +34,10 @@ def test_a_workload(device, device_executor, compiled, name):
             executors.add((account.executor, account.backward_executor))
     assert name in STAY_ON_THE_HOST or (device_executor, device_executor) in executors, account
     assert_nvrtc_compiles(compiled)
+
+
+def test_the_benchmark_compares_each_way_with_the_target(device, monkeypatch, capsys):
+    monkeypatch.setenv("FINEGRAD_KERNELS", "0")  # which it changes
+    assert report(device, ["arm_kinematics", "normed_gru"], scale=1, repeats=1)
+    _, row = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"arm_kinematics +[\d.]+ ms( +[\d.]+x \w+){2}  1x (met|MISSED)", row)

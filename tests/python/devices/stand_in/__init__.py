@@ -140,6 +140,14 @@ def _gru_cell(input_gates, hidden_gates, state, input_bias=None, hidden_bias=Non
     return (outer[2] + reset * inner[2]).tanh().lerp(state, update), state
 
 
+def _narrowed(op):
+    def run(*operands):
+        with torch.autocast(NAME, enabled=False):
+            return op(*(x.bfloat16() for x in operands))
+
+    return run
+
+
 def install():
     torch.utils.rename_privateuse1_backend(NAME)
     stand_in = StandIn()
@@ -149,6 +157,9 @@ def install():
             function.__code__ = function.__code__.replace(co_filename=torch.__file__)
     torch._register_device_module(NAME, stand_in)
     torch.library.impl("aten::_thnn_fused_gru_cell", "AutogradPrivateUse1", _gru_cell)
+    stand_in.fallbacks = torch.library.Library("_", "IMPL")
+    stand_in.fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    torch.library.impl("aten::matmul", "AutocastPrivateUse1", _narrowed(torch.matmul))
     _cuda.libraries = lambda _device: (stand_in.driver_path, _cuda.find_nvrtc())
     _cuda.compile_cached = stand_in.compile_for_host
     return stand_in
