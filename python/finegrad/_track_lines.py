@@ -40,7 +40,7 @@ _ROLES = {
     torch.nn.Module._call_impl.__code__: Role.MODULE_CALL,
     _autograd.graph._engine_run_backward.__code__: Role.ENGINE,
     _autograd._make_grads.__code__: Role.SEED,
-    torch.optim.Optimizer.profile_hook_step(print).__code__: Role.OPTIMIZER,  # type: ignore[attr-defined]
+    torch.optim.Optimizer.profile_hook_step(print).__code__: Role.OPTIMIZER,
     _torch.function_apply.__func__.__code__: Role.FUNCTION,
 }
 

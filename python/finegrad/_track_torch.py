@@ -137,7 +137,7 @@ def parts_of(tensor: Any) -> list[Tensor]:
         with _C._SetExcludeDispatchKeyGuard(_KEY, True):
             return [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
     if _C._functorch.is_functorch_wrapped_tensor(tensor):
-        return parts_of(_C._functorch.get_unwrapped(tensor))
+        return list(parts_of(_C._functorch.get_unwrapped(tensor)))
     return [tensor] if _C._has_storage(tensor) else []
 
 

@@ -100,7 +100,8 @@ def test_hooks_that_the_script_holds_throughout_stay_in_place(script, capfd):
     script.write_text(
         "import torch\n"
         "x, packed = torch.ones(2, requires_grad=True), []\n"
-        "with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(1) or t, lambda t: t):\n"
+        "hooks = lambda t: packed.append(1) or t, lambda t: t\n"
+        "with torch.autograd.graph.saved_tensors_hooks(*hooks):\n"
         "    for _ in range(6):\n"
         "        x.sin().sum().backward()\n"
         "print('packed', len(packed))\n"

@@ -1,4 +1,4 @@
-"""Tracking changes nothing in the program that it watches, and works beside PyTorch's other tools."""
+"""Tracking changes nothing in the program, and works beside PyTorch's other tools."""
 
 import contextlib
 import threading
