@@ -173,7 +173,8 @@ class Log:
             given = f"{type(tensor).__name__} and {type(name).__name__}"
             raise TypeError(f"log.name: expected a tensor and then a string, got {given}.")
         tracker = self._recorded().tracker
-        if not tracker.set_name(tensor, name) and not tracker.warning():
+        text = name.encode(errors="backslashreplace").decode()  # a path may not be valid Unicode
+        if not tracker.set_name(tensor, text) and not tracker.warning():
             raise ValueError(
                 f"log.name: expected a tensor that the log has seen, but {name!r} is not one. "
                 "Name it inside the `with` block."
@@ -245,4 +246,6 @@ def track(model: nn.Module | None = None, *, max_events: int = _native.MAX_EVENT
             f"track: expected an nn.Module or None, got {type(model).__name__}. "
             "To track a function, call it inside `with finegrad.track():`."
         )
+    if not isinstance(max_events, int):
+        raise TypeError(f"track: expected max_events to be an int, got {max_events!r}.")
     return Log(model, max_events)

@@ -69,6 +69,8 @@ _TRAITS = {
     **dict.fromkeys(("select_backward", "slice_backward", "diagonal_backward"), _ZERO_FILL),
     **dict.fromkeys(("unfold_backward", "embedding_dense_backward", "new_zeros"), _ZERO_FILL),
 }
+# In training these update their running statistics, although their schemas do not say so.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"}
 
 
@@ -82,6 +84,7 @@ class Operator(NamedTuple):
     trait: int
     written: set[int | str]  # the positions and keywords of arguments
     unread: set[int | str]
+    writes_if: int = -1  # the position of a flag
 
 
 @_uncompiled
@@ -97,6 +100,8 @@ def describe_operator(op: Any) -> Operator:
     # An op that PyTorch can take apart, such as `reshape`, may copy whatever its schema says.
     if (gives_views or becomes_view) and not _is_composite(op.name()):
         return Operator(op._op, name, _VIEW, set(), set())
+    if name in _BATCH_NORMS and not op._overloadname.startswith("out"):
+        return Operator(op._op, name, _PLAIN, {3, 4}, set(), writes_if=5)
     written: set[int | str] = set()
     unread: set[int | str] = set()
     for position, argument in enumerate(schema.arguments):

@@ -44,19 +44,6 @@ bool needs_ops() {
          PyLong_AsLong(nb::getattr(node.forward_ad, node.forward_level).ptr()) >= 0;
 }
 
-// Shows a pass outside any call to a tracker, as a call would.
-class Shown {
- public:
-  Shown() {
-    if (bystanders != 0) dismiss_bystanders(this);
-  }
-  Shown(const Shown&) = delete;
-  Shown& operator=(const Shown&) = delete;
-  ~Shown() {
-    if (bystanders != 0) recall_bystanders(this);
-  }
-};
-
 // The tensors of one pass, on memory that their objects own.
 class Borrowed {
  public:

@@ -1,4 +1,5 @@
 #include "native/split/saved.h"
+#include "native/track/track.h"
 
 namespace finegrad::python {
 namespace {
@@ -65,8 +66,11 @@ nb::tuple SavedCall::run(Pass pass, const nb::tuple& grad_out) {
   std::unique_ptr<Tape> own_tape = std::move(tape);
   nb::object own_graph = std::move(graph);
   const nb::object weights = pass == Pass::Input ? weights_ : std::exchange(weights_, {});
+  std::optional<Shown> shown;
+  if (own_tape) shown.emplace();
   const nb::object found =
       own_tape ? own_tape->run(pass, seeds) : own_graph.attr(name_of(pass))(seeds);
+  shown.reset();
   if (pass == Pass::Input) {
     tape = std::move(own_tape);
     graph = std::move(own_graph);

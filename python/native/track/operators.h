@@ -13,6 +13,7 @@ struct Operator {
   std::string name;
   track::Trait trait;
   nb::object written, unread;  // sets of positions and of keywords
+  int64_t writes_if;           // the position of a flag without which it writes none, or -1
 
   // Takes an overload or its name. The result lasts as long as the process.
   static const Operator& of(nb::handle op) {
@@ -24,11 +25,15 @@ struct Operator {
                   nb::cast<std::string>(is.attr("name")),
                   static_cast<track::Trait>(int_of(is.attr("trait"))),
                   is.attr("written"),
-                  is.attr("unread")};
+                  is.attr("unread"),
+                  int_of(is.attr("writes_if"))};
     return known.try_emplace(op.ptr(), std::move(made)).first->second;
   }
 
-  bool writes(nb::handle place) const { return PySet_Contains(written.ptr(), place.ptr()) == 1; }
+  bool writes(nb::handle place, const Arguments& arguments) const {
+    if (writes_if >= 0 && arguments.values[writes_if] != Py_True) return false;
+    return PySet_Contains(written.ptr(), place.ptr()) == 1;
+  }
   bool reads(nb::handle place) const {
     return trait != track::Trait::View && PySet_Contains(unread.ptr(), place.ptr()) == 0;
   }

@@ -22,6 +22,19 @@ bool is_bystander(nb::handle hooks);
 void dismiss_bystanders(const void* call);
 void recall_bystanders(const void* call) noexcept;
 
+// The same for a scope in which the engine runs outside any call.
+class Shown {
+ public:
+  Shown() {
+    if (bystanders != 0) dismiss_bystanders(this);
+  }
+  Shown(const Shown&) = delete;
+  Shown& operator=(const Shown&) = delete;
+  ~Shown() {
+    if (bystanders != 0) recall_bystanders(this);
+  }
+};
+
 // Under an observer, a torch tensor has been made on the memory of `view`.
 void note_export(nb::handle tensor, const View& view);
 

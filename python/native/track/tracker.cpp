@@ -1,5 +1,7 @@
 #include "native/track/tracker.h"
 
+#include "native/call/state.h"
+
 namespace finegrad::python {
 namespace {
 
@@ -51,6 +53,9 @@ Tracker* Tracker::current() { return recording; }
 void Tracker::start(nb::handle entry, nb::handle discover, nb::handle clock) {
   if (recording != nullptr) {
     fail("track: expected one log to be recorded at a time, but another is; leave its block first");
+  }
+  if (own_call() != nullptr) {
+    fail("track: expected to begin outside any finegrad.jit function; put the call in the block");
   }
   frames.start(entry, discover);
   clock_ = nb::borrow(clock);
@@ -125,7 +130,7 @@ void Tracker::scan_arguments(const Operator& op, const Arguments& arguments, Kin
     }
     for_each_tensor(values[i], [&](nb::handle tensor) {
       const bool is_read = op.reads(place);
-      if (op.writes(place)) operands.written.push_back(tensor);
+      if (op.writes(place, arguments)) operands.written.push_back(tensor);
       storages.for_each(tensor, {older}, [&](const Storages::Entry& entry, nb::handle part) {
         if (operands.given.empty()) operands.first_elements = numel_of(part);
         operands.given.push_back(entry.id);

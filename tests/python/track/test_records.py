@@ -223,6 +223,14 @@ def test_time_by_module_includes_the_modules_within():
         assert times["layers"][phase] == times["layers.0"][phase] + times["layers.1"][phase]
 
 
+@pytest.mark.parametrize(("training", "modes"), [(True, ["read", "write"]), (False, ["read"])])
+def test_batch_norm_writes_its_statistics_only_in_training(training, modes):
+    model = nn.BatchNorm1d(3).train(training)
+    with finegrad.track(model) as log:
+        model(torch.randn(4, 3))
+    assert [access.mode for access in named(log, "running_mean").accesses] == modes
+
+
 def test_a_resized_output_has_its_new_size():
     with finegrad.track() as log:
         torch.add(torch.ones(5), 1, out=torch.empty(0))
@@ -277,6 +285,10 @@ def test_misuse_is_refused_and_leaves_tracking_usable():
         finegrad.track(print)
     with pytest.raises(ValueError, match="max_events must be"):
         finegrad.track(max_events=0).__enter__()
+    with pytest.raises(TypeError, match="max_events to be an int"):
+        finegrad.track(max_events=1e6)
+    with pytest.raises(RuntimeError, match="outside any finegrad.jit"):
+        finegrad.jit(lambda: finegrad.track().__enter__())()
     with pytest.raises(RuntimeError, match="nothing was recorded"):
         finegrad.track().tensors
     with finegrad.track() as log:

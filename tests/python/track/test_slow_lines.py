@@ -50,7 +50,7 @@ def test_the_outermost_loop_is_the_one_to_decorate():
 def test_scalar_reads_are_counted_in_each_form():
     def branchy(x):
         total = x.sum()
-        rows = x.unbind()
+        rows = x.detach().unbind()
         count = 0
         while count < 10:
             total = total + rows[count].item() + float(rows[count]) + bool(rows[count])

@@ -123,6 +123,18 @@ def test_a_dag_net_is_one_op_outside_a_body_too():
     assert named(log, "weight.grad").op == "dag_net_backward"
 
 
+def test_split_passes_read_what_their_forward_saved():
+    model, x, y = defining()
+    passes = finegrad.split(model)
+    with finegrad.track(model) as log:
+        _, saved = passes.forward(x.requires_grad_())
+        passes.backward_input(saved, y)
+        passes.backward_weight(saved)
+    q = named(log, "relu:relu")
+    assert {read.module for read in backward_reads(q)} == {"relu", "linear2"}
+    assert backward_reads(q)[-1].end <= q.freed
+
+
 def test_a_tensor_can_be_named_inside_a_body():
     x = torch.randn(5, requires_grad=True)
     with finegrad.track() as log:
