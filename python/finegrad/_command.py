@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import contextlib
 import os
-import runpy
 import sys
+import types
 from collections.abc import Iterator, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from finegrad import _native, _track, _track_torch
@@ -148,6 +150,15 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
+def _run(script: str) -> None:
+    """`runpy` would change `sys.argv[0]`, and take `__main__` away from threads and `atexit`."""
+    path = os.path.abspath(script)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    loader = SourceFileLoader("__main__", path)
+    vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+    exec(loader.source_to_code(loader.get_data(path), path), vars(module))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
     script = options.script[0]
@@ -155,7 +166,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     with _Watch(options) as watch:
         try:
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
+            _run(script)
         except SystemExit as ending:
             if ending.code:
                 raise

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,7 @@ def script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     yield Path("code/train.py")
     sys.modules.pop("helper", None)
     assert not _track_torch.is_watching()
@@ -108,6 +110,14 @@ def test_hooks_that_the_script_holds_throughout_stay_in_place(script, capfd):
     )
     track(script)
     assert "packed 6" in capfd.readouterr().out
+
+
+def test_the_script_is_run_as_python_runs_it_and_stays_the_main_module(script):
+    script.write_text("import sys\nclass Net: pass\nseen = sys.argv[0], __builtins__.__name__\n")
+    track(script)
+    module = sys.modules["__main__"]
+    assert module.seen == (str(script), "builtins")
+    assert pickle.loads(pickle.dumps(module.Net)) is module.Net
 
 
 def test_a_script_may_track_itself(script, capfd):
