@@ -146,6 +146,6 @@ def _budget_bytes(budget: Any, report: _native.TrackReport) -> int:
     if budget != budget:
         raise ValueError(f"offload: {expected}, got NaN")
     number: Any = budget
-    if 0 < number < 1:
+    if 0 < number <= 1 and not isinstance(number, numbers.Integral):
         number *= _native.activation_peak(report)
     return math.floor(min(max(number, -(2**62)), 2**62))

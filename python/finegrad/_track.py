@@ -67,9 +67,14 @@ class Recording:
         entry, self._entry = self._entry, None
         self.tracker.start(entry, self.discover if model is None else None, self._clock)
         self._hook = register_optimizer_step_post_hook(self._add_state)
-        self.tracker.add_training_line()
-        if model is not None:
-            self.add_model(model, "")
+        try:
+            self.tracker.add_training_line()
+            if model is not None:
+                self.add_model(model, "")
+        except BaseException:
+            self.models.clear()
+            self.stop()
+            raise
 
     def stop(self) -> None:
         try:

@@ -147,6 +147,12 @@ void Storages::remeasure(Entry& entry, nb::handle tensor) {
   log_.set_size(entry.id, shape_of(tensor), bytes);
 }
 
+void Storages::reshape(const Entry& entry, nb::handle tensor) {
+  if (nb::getattr(tensor, FINEGRAD_NAME("is_nested")).is(Py_True)) return;
+  if (int_of(nb::getattr(tensor, FINEGRAD_NAME("nbytes"))) != entry.bytes) return;
+  log_.set_size(entry.id, shape_of(tensor), entry.bytes);
+}
+
 void Storages::alias(nb::handle tensor, track::Id id) {
   const void* address = address_of(tensor);
   if (find(address) == nullptr) add(address, tensor, true).id = id;

@@ -46,6 +46,8 @@ class Storages {
 
   // For a storage that an op has written, and may have resized.
   void remeasure(Entry& entry, nb::handle tensor);
+  // Gives the record the shape of `tensor`, unless that is only a part of its storage.
+  void reshape(const Entry& entry, nb::handle tensor);
   // Makes the storage of `tensor` stand for a tensor of the log whose death another source sees.
   void alias(nb::handle tensor, track::Id id);
   // Watches every storage itself from now on, since PyTorch cannot swap a weakly held tensor.

@@ -58,14 +58,14 @@ template <class F>
 void for_each_storage(Tracker& tracker, nb::handle tensor, const F& f) {
   const Shut shut;
   const Unwatched unwatched;
-  tracker.storages.for_each(unwrapped(tensor.ptr()), {},
-                            [&](Storages::Entry& entry, nb::handle) { f(entry); });
+  tracker.storages.for_each(unwrapped(tensor.ptr()), {}, f);
 }
 
 void add_parameter(Tracker& tracker, nb::handle tensor, std::string_view path,
                    std::string_view part) {
-  for_each_storage(tracker, tensor, [&](Storages::Entry& entry) {
+  for_each_storage(tracker, tensor, [&](Storages::Entry& entry, nb::handle held) {
     tracker.log.set_parameter(entry.id, path, part);
+    if (part == "grad") tracker.storages.reshape(entry, held);
     if (entry.module == track::kNone) entry.module = tracker.log.intern(track::parent_of(path));
   });
 }
@@ -76,7 +76,7 @@ bool set_name(Tracker& tracker, nb::handle tensor, std::string_view name) {
     return true;
   }
   bool is_named = false;
-  for_each_storage(tracker, tensor, [&](const Storages::Entry& entry) {
+  for_each_storage(tracker, tensor, [&](const Storages::Entry& entry, nb::handle) {
     tracker.log.set_name(entry.id, name);
     is_named |= entry.id != track::kNone;
   });

@@ -96,6 +96,7 @@ def test_a_budget_below_one_is_a_share_of_the_peak():
     log = log_of(model, lambda: model(x).sum())
     whole = log.offload(float("inf")).peak_bytes
     assert whole / 2 - LAYER_BYTES < log.offload(0.5).peak_bytes <= whole / 2
+    assert log.offload(1.0).peak_bytes == whole
 
 
 def test_the_least_budget_is_the_least():
@@ -103,7 +104,7 @@ def test_the_least_budget_is_the_least():
     log = log_of(model, lambda: model(x).sum())
     least = least_budget(log)
     assert log.offload(least).peak_bytes == least <= 3 * LAYER_BYTES + 8
-    for budget in (least - 1, -1):
+    for budget in (least - 1, 1, -1):
         with pytest.raises(ValueError, match=f"possible is {least} bytes"):
             log.offload(budget)
 

@@ -237,6 +237,25 @@ def test_a_resized_output_has_its_new_size():
     assert (named(log, "empty").shape, named(log, "empty").nbytes) == ((5,), 20)
 
 
+def test_a_gradient_has_the_shape_of_its_parameter():
+    model, x = transformer()
+    log = tracked_like_untracked(model, lambda: model(x).square().sum())
+    for path, parameter in model.named_parameters():
+        assert named(log, f"{path}.grad").shape == parameter.shape
+
+
+def test_a_block_that_cannot_begin_leaves_tracking_usable():
+    class Unlisted(nn.Module):
+        def named_parameters(self, *_):
+            raise KeyError("unlisted")
+
+    with pytest.raises(KeyError, match="unlisted"):
+        finegrad.track(Unlisted()).__enter__()
+    with finegrad.track() as log:
+        torch.ones(2)
+    assert only(log.tensors).op == "ones"
+
+
 def test_a_sparse_gradient_is_recorded_by_its_parts():
     model = nn.Embedding(10, 4, sparse=True)
     log = tracked_like_untracked(model, lambda: model(torch.tensor([1, 3])).square().sum())
