@@ -14,6 +14,7 @@
 #include "finegrad/ops/decisions.h"
 #include "finegrad/ops/rearrange.h"
 #include "finegrad/ops/record.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -164,7 +165,10 @@ class Map final : public Function {
       gather(slice.results, outputs, row);
       if (recorded || row == 0) tapes.slices[row] = std::move(slice);
     };
-    if (run_slices(tapes.paths, all_threads(), forward)) return std::nullopt;
+    const Observed op(kOp);
+    if (const Unobserved slices; run_slices(tapes.paths, all_threads(), forward))
+      return std::nullopt;
+    if (op) op.notes(values_of(outputs), arguments);
     return values_of(outputs);
   }
 
@@ -199,9 +203,13 @@ class Map final : public Function {
       }
     };
     std::vector<uint64_t> paths = tapes.paths;
-    if (const auto left = run_slices(paths, threads, backward)) {
-      for (const int64_t row : *left) backward(row, 0);
+    {
+      const Unobserved slices;
+      if (const auto left = run_slices(paths, threads, backward)) {
+        for (const int64_t row : *left) backward(row, 0);
+      }
     }
+    if (const Observed op(kOp); op) op.notes(values_of(sums), context.grads);
     // The sweep adds up the partial sums, as it does whatever an input broadcasts to.
     Tensors gradients(context.needs_grad.size());
     for (size_t k = 0; k < asked.size(); ++k) {

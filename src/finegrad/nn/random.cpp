@@ -8,6 +8,7 @@
 #include <random>
 
 #include "finegrad/ops/compose.h"
+#include "finegrad/tensor/observer.h"
 #include "finegrad/trace/tracing.h"
 
 namespace finegrad {
@@ -47,6 +48,7 @@ class Draws {
 template <class F>
 Tensor drawn(std::string_view op, const Dims& shape, DType dtype, const F& next) {
   expect(is_floating(dtype), op, "a floating-point dtype", name_of(dtype));
+  const Observed observed(op);
   std::vector<double> values(Layout::contiguous(shape)->numel);
   const Draws draws;
   for (double& value : values) value = next(draws);

@@ -12,6 +12,7 @@
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
+#include "finegrad/tensor/observer.h"
 
 namespace finegrad {
 namespace {
@@ -150,12 +151,14 @@ constexpr Rule kCumsum{"cumsum", cumsum_backward};
 }  // namespace
 
 Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Observed observed("sum");
   FINEGRAD_NOTE_CALLER();
   if (Tensor fused = fused_lines(LineOp::Sum, x, dims, keepdim); fused.defined()) return fused;
   return sum_over(x, Reduced("sum", x, dims, keepdim));
 }
 
 Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Observed observed("mean");
   FINEGRAD_NOTE_CALLER();
   if (!is_floating(x.dtype())) fail("mean: expected floating point, got ", name_of(x.dtype()));
   if (Tensor fused = fused_lines(LineOp::Mean, x, dims, keepdim); fused.defined()) return fused;
@@ -164,6 +167,7 @@ Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
 }
 
 Tensor prod(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Observed observed("prod");
   const Reduced reduced("prod", x, dims, keepdim);
   if (!records(x)) return relabel(reduce(Write::Product, widened(x), reduced), reduced.result);
   if (reduced.count == 0) return sum_over(x, reduced) + 1;
@@ -179,10 +183,12 @@ Tensor prod(const Tensor& x, const Dims& dims, bool keepdim) {
 }
 
 Tensor amax(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Observed observed("amax");
   return extreme("amax", Write::Max, x, dims, keepdim);
 }
 
 Tensor amin(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Observed observed("amin");
   return extreme("amin", Write::Min, x, dims, keepdim);
 }
 

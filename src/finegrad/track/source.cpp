@@ -71,6 +71,7 @@ std::vector<Id> Source::contents_of(const View& view) {
     std::erase(tensors, kNone);
     return tensors;
   }
+  if (view.storage->size == 0) return {};
   // A plain number is an operand in a storage of its own, which no op made.
   if (view.storage->size <= 1 && !view.storage->lent && find(*view.storage) == kNone) return {};
   return {id_of(view)};
@@ -151,17 +152,27 @@ void Source::end() noexcept {
   settle();
 }
 
+void Source::refine_shape(const View& view) {
+  Watch* watch = watch_of(*view.storage);
+  if (watch == nullptr || !watch->lacks_shape || view.layout == nullptr) return;
+  if (!view.layout->contiguous || view.layout->numel != view.storage->size) return;
+  watch->lacks_shape = false;
+  log_->set_size(watch->id, shape_of(view), view.storage->size * size_of(view.dtype()));
+}
+
 void Source::touch(const View& view, Touch how) {
   if (!log_->is_recording() || frames_.empty() || frames_.back().is_pass) return;
   Storage& storage = *view.storage;
   if (how == Touch::Offer) return offered_.push_back(view);
   if (how == Touch::Update) return writes_.push_back(id_of(view));
   Id id = find(storage);
+  if (id != kNone) refine_shape(view);
   // Some kernels of a sweep fill their buffers unseen, so those first show up when they are read.
   const bool is_scratch =
       phase() == Phase::Backward && !storage.lent && storage.size > 1 && storage.readers == nullptr;
   if (id == kNone && (how == Touch::Write || is_scratch)) {
     writes_.push_back(id = add(storage, shape_of(view), true));
+    if (Watch* watch = watch_of(storage)) watch->lacks_shape = view.layout == nullptr;
   } else if (how == Touch::Write) {
     writes_.push_back(id);
   }

@@ -92,6 +92,8 @@ class Source : public Observer {
   // Null for a node that is older than the log.
   const Maker* maker_of(const Node& node) const;
   Text backward_name(Text forward);
+  // Gives a flat buffer the shape of the first view that covers it.
+  void refine_shape(const View& view);
   void note_saves(Node& node);
   void flush();
   void emit(OpEvent op);
@@ -123,6 +125,7 @@ class Source::Watch final : public Lender {
   }
 
   const Id id;
+  bool lacks_shape = false;  // it was made as a flat buffer
   std::unique_ptr<Kept> kept;
 
  private:

@@ -142,6 +142,25 @@ TEST(Scope, TellsAWriteToAnOlderTensorFromTheMakingOfOne) {
   EXPECT_EQ(report.tensors[0].accesses.at(0).mode, Mode::Write);
 }
 
+TEST(Scope, NamesAReductionAndGivesZerosTheirShape) {
+  Scope scope;
+  mean(zeros({3, 2}));
+  const Report report = scope.report();
+  EXPECT_THAT(named(report, "zeros").shape, ElementsAre(3, 2));
+  EXPECT_EQ(named(report, "zeros").accesses.back().op, "mean");
+}
+
+TEST(Scope, SeesAMapAsOneOp) {
+  const Tensor x = randn({64, 3}).set_requires_grad();
+  Scope scope;
+  const Tensor y = map([](const Tensor& row) { return tanh(row); }, 1, x);
+  scope.name(y, "mapped");
+  sum(y).backward();
+  const Report report = scope.report();
+  EXPECT_EQ(named(report, "mapped").op, "map");
+  EXPECT_EQ(std::ranges::count(report.tensors, Kind::Input, &TensorRecord::kind), 1);
+}
+
 TEST(Scope, GivesAnOptimizerItsOwnPhase) {
   nn::Linear model(3, 2);
   nn::Adam adam(model.parameters(), {});
