@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -260,15 +261,28 @@ def _register_hooks(original: Callable[..., None], saved: Any, pack: Hook, unpac
         original(saved, pack, unpack)
 
 
+_replacing = threading.RLock()
+_replacements: dict[tuple[object, str], list[Any]] = {}  # the original, once for each open block
+
+
 @contextlib.contextmanager
 def replaced(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """For a block, calls of an attribute go to `wrapper`, with the original first."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    """For a block, calls of an attribute go to `wrapper`, with the original first.
+
+    Blocks may overlap, as those of threads do, and then share the wrapper until the last ends.
+    """
+    with _replacing:
+        blocks = _replacements.setdefault((owner, name), [])
+        original = blocks[0] if blocks else getattr(owner, name)
+        blocks.append(original)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        with _replacing:
+            blocks.pop()
+            if not blocks:
+                setattr(owner, name, original)
 
 
 def has_user_hooks() -> bool:

@@ -172,11 +172,20 @@ class Follower {
 
   void name_saver(Id id) {
     const Id maker = origins_.maker(journal_.saves[id].node);
-    if (maker == kNone) return;
     SaveRecord& save = record_of(id);
-    save.op_id = records_[maker];
-    save.op = report_.ops[save.op_id].name;
-    save.module = report_.ops[save.op_id].module;
+    if (maker != kNone) save.op_id = records_[maker];
+    const Id saver = maker != kNone ? save.op_id : stand_in_for_saver(id);
+    if (saver == kNone) return;
+    save.op = report_.ops[saver].name;
+    save.module = report_.ops[saver].module;
+  }
+
+  // A checkpoint ends its second forward before the last op runs. That op's node reads next.
+  Id stand_in_for_saver(Id id) {
+    if (!journal_.saves[id].is_hooked) return kNone;
+    const std::vector<Access>& accesses = report_.tensors[journal_.saves[id].tensor].accesses;
+    const auto next = std::ranges::upper_bound(accesses, record_of(id).time, {}, &Access::start);
+    return next != accesses.end() && next->phase == Phase::Backward ? next->op_id : kNone;
   }
 
   void finish(Id id) {

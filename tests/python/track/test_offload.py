@@ -4,6 +4,7 @@ import contextlib
 import copy
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -290,6 +291,17 @@ def test_threads_may_share_a_plan():
     for thread in threads:
         thread.join()
     assert_identical(found, 30 * [torch.autograd.grad(model(x).sum(), model[0].weight)])
+
+
+def test_a_thread_that_leaves_a_plan_does_not_disturb_one_that_stays():
+    _, _, plan = chain_and_plan()
+    before = torch.autograd.graph.disable_saved_tensors_hooks
+    with ThreadPoolExecutor(1) as other:
+        other.submit(plan.__enter__).result()
+        with plan:
+            other.submit(plan.__exit__).result()
+            assert torch.func.grad(torch.sin)(torch.zeros(())) == 1
+    assert torch.autograd.graph.disable_saved_tensors_hooks is before
 
 
 @pytest.mark.parametrize("written", ["an activation", "a parameter"])

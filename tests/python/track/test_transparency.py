@@ -143,6 +143,12 @@ def test_a_checkpoint_saves_its_input_and_recomputes_the_rest(reentrant):
     assert kept.idle_ns == backward_reads(kept)[0].start - kept.accesses[0].end
 
 
+def test_the_last_save_of_a_checkpoint_is_named_after_its_node():
+    model, x = nn.Sequential(nn.Linear(3, 5), nn.GELU()), torch.ones(2, 3)
+    log = tracked_like_untracked(model, lambda: checkpoint(model, x, use_reentrant=False).sum())
+    assert [save[:2] for save in named(log, "0:addmm#2").saved_by] == [("GeluBackward0", "1")]
+
+
 def test_checkpointed_dropout_draws_the_same_numbers():
     model, x = transformer()
     tracked_like_untracked(model, lambda: checkpoint(model, x, use_reentrant=False).sum())
