@@ -460,7 +460,9 @@ def batch_converters(model: Tensor) -> tuple[Callable[[Tensor], Any], Callable[[
             lambda t: functorch._add_batch_dim(t, 0, level),
         )
     _C._vmapmode_increment_nesting()
-    level = _C._vmapmode_decrement_nesting()
+    # A device's thread does not know the level. At any other, the batch comes out empty.
+    levels = (n for n in range(63, 0, -1) if len(_torch._remove_batch_dim(model, n, 0, 0)))
+    level = _C._vmapmode_decrement_nesting() or next(levels, 1)
     return (
         lambda t: _torch._remove_batch_dim(t, level, 0, 0).unbind(),
         lambda t: _torch._add_batch_dim(t, 0, level),

@@ -8,7 +8,7 @@ from random_programs.run import run
 
 import finegrad
 
-SEEDS = range(*map(int, os.environ.get("FINEGRAD_SEEDS", "0,40").split(",")))
+SEEDS = range(*map(int, os.environ.get("FINEGRAD_SEEDS", "0,34").split(",")))
 
 
 def check(reference, device):

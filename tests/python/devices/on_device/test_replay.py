@@ -188,6 +188,44 @@ def test_second_derivatives_and_inner_results_have_their_gradients(device, execu
     torch.testing.assert_close(derivatives(function, x), derivatives(both, x))
 
 
+def test_jacobians_hooks_and_repeated_passes(device, executor):
+    function = warmed(wave, leaves(device, 4))
+    (x,) = leaves(device, 4)()
+
+    def everything(f):
+        y = f(x)
+        y.register_hook(lambda gradient: gradient * 3)
+        rows = torch.autograd.grad(y, x, torch.eye(4, device=device), True, is_grads_batched=True)
+        twice = [torch.autograd.grad(y.sum(), x, retain_graph=True)[0].add_(1) for _ in range(2)]
+        with torch.no_grad():
+            return rows, twice, f(x), torch.autograd.functional.hessian(lambda z: f(z).sum(), x)
+
+    torch.testing.assert_close(everything(function), everything(wave))
+
+
+def test_state_on_a_module_stays_on_the_device(device, executor):
+    class Smoother(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros((), dtype=torch.int32, device=device))
+            self.level = torch.zeros(2, 3, device=device).t()
+
+        def forward(self, x):
+            self.calls += 1
+            self.level = self.level / 2 + x.detach()
+            return wave(x * self.level) / self.calls, x > 0
+
+    ours, theirs = finegrad.jit(Smoother()), Smoother()
+    for _ in range(CALLS + 2):
+        (x,) = leaves(device, (3, 2))()
+        found, expected = (
+            [*(y := m(x)), *torch.autograd.grad(y[0].sum(), x), m.level, m.calls]
+            for m in (ours, theirs)
+        )
+        torch.testing.assert_close(found, expected)
+    assert finegrad.explain(ours).executor == executor
+
+
 def test_a_custom_backward_follows_its_state(device, executor):
     class Scaled(torch.autograd.Function):
         gain = 2
