@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import finegrad
+from finegrad import _device
 
-from .helpers import assert_agrees, leaves, wave
+from .helpers import CALLS, assert_agrees, leaves, wave
 
 
 def test_results_and_gradients_stay_on_the_device(device, executor):
@@ -30,6 +31,15 @@ def test_factories_and_moves_to_the_device_replay_there(device, executor):
         return y * x.to(x.device), torch.full((2,), 7, device=x.device), torch.ones(2).type_as(x)
 
     assert_agrees(make, leaves(device, 3), executor)
+
+
+def test_cuda_in_a_body_is_a_move_to_the_device(device, executor, monkeypatch):
+    monkeypatch.setattr(_device, "resolve", {"cuda": device}.get)
+    function = finegrad.jit(lambda x: (x.cuda() + torch.arange(3).cuda(), torch.ones(2).cuda()))
+    for _ in range(CALLS):
+        total, ones = function(torch.ones(3, device=device))
+        assert (total.tolist(), total.device, ones.device) == ([1, 2, 3], device, device)
+    assert finegrad.explain(function).executor == executor, finegrad.explain(function)
 
 
 def test_what_pytorch_keeps_on_the_cpu_stays_there(device):
