@@ -113,6 +113,13 @@ def _is_pointwise(operation: Operation | Gradient) -> bool:
     )
 
 
+def _shares_ties(operation: Operation | Gradient) -> bool:
+    """Whether equal elements share its gradient, all of which `vmap` would give to one of them."""
+    base: Any = operation.base if isinstance(operation, Gradient) else operation
+    picks_one = base.name in ("max", "min", "median", "nanmedian")
+    return picks_one and base.input_count == 1 and type(base.template) is Hole
+
+
 def add_operation(
     draft: Draft,
     operation: Operation | Gradient,
@@ -124,7 +131,7 @@ def add_operation(
 ) -> list[Any]:
     """As `translate_routine` describes it."""
     op = _as_module(operation, len(inputs))
-    if any(has_lanes) and not operation.has_effects:
+    if any(has_lanes) and not operation.has_effects and not _shares_ties(operation):
         if _is_pointwise(operation) and len(set(input_kinds)) == 1 and all(has_lanes):
             return _add_once(draft, operation, inputs)
         mapped = runtime()["ForEachLane"](op, tuple(0 if has else None for has in has_lanes))

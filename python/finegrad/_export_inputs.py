@@ -156,7 +156,7 @@ class Inputs(Draft):
         if key not in self._state:
             name = self._state_names.get(key) or _identifier_for(origin)
             self._state[key] = self.attribute(name, tensor)
-            self.names[key] = origin.partition(" at ")[0]
+            self.names[key] = f"`{name}`" if key in self._state_names else origin.partition(" at ")[0]
         return self._state[key]
 
     def has_attribute_for(self, tensor: Tensor) -> bool:

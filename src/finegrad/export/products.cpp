@@ -1,4 +1,6 @@
 // Lanes that share a factor, or add to the same place, are one larger product.
+#include <set>
+
 #include "finegrad/export/steps.h"
 
 namespace finegrad::exporting {
@@ -10,7 +12,68 @@ Shape joined(std::initializer_list<Shape> parts) {
   return all;
 }
 
+// The coarsest shape whose dimensions merge into those of either shape, if there is one.
+std::optional<Shape> refinement(const Shape& a, const Shape& b) {
+  std::set<int64_t> strides = {numel(a)};
+  for (const Shape* shape : {&a, &b}) {
+    for (const int64_t stride : row_major_strides(squeezed(*shape))) strides.insert(stride);
+  }
+  Shape sizes;
+  int64_t inner = 1;
+  for (const int64_t stride : strides) {
+    if (stride % inner != 0) return {};
+    sizes.insert(sizes.begin(), stride / std::exchange(inner, stride));
+  }
+  return squeezed(sizes);
+}
+
+// `part`, which broadcasts to `whole`, in the dimensions of a refinement of that.
+Shape refined(const Shape& part, const Shape& whole, Shape fine) {
+  auto size = fine.rbegin();
+  for (size_t back = 1; back <= whole.size(); ++back) {
+    const bool is_broadcast = back > part.size() || part[part.size() - back] == 1;
+    for (int64_t left = whole[whole.size() - back]; left > 1; ++size) {
+      left /= *size;
+      if (is_broadcast) *size = 1;
+    }
+  }
+  return fine;
+}
+
+// Batches of matrices times vectors are faster as they are, and a dot product is no shorter.
+bool suits_a_matrix_product(const Shape& a, const Shape& b, const Shape& result) {
+  bool has_rows = false, has_columns = false, has_batch = false;
+  for (size_t dim = 0; dim < result.size(); ++dim) {
+    if (result[dim] == 1 && a[dim] != b[dim]) return false;
+    if (result[dim] != 1) (b[dim] == 1 ? has_rows : a[dim] == 1 ? has_columns : has_batch) = true;
+  }
+  return has_batch ? has_rows && has_columns : has_rows || has_columns;
+}
+
 }  // namespace
+
+std::optional<Term> as_matrix_product(Writer& out, const Term& term, const Shape& to) {
+  // Some devices multiply no matrices of integers.
+  if (term.is_constant() || !is_floating(term.dtype) || numel(term.shape) == 0) return {};
+  const Id id = out.unshaped(term.tensor);
+  const Statement& product = out[id];
+  if (product.target != "operator.mul" || !out.is_same_since(id, id)) return {};
+  const std::optional<Shape> fine = refinement(product.shape, term.shape);
+  if (!fine) return {};
+  std::vector<Term> factors;
+  for (const Argument& argument : product.arguments) {
+    const auto* name = std::get_if<Name>(&argument.value);
+    if (name == nullptr || !out.is_same_since(name->id, id)) return {};
+    factors.push_back({refined(out[name->id].shape, product.shape, *fine), term.dtype, name->id});
+  }
+  const Shape result = refined(to, term.shape, *fine);
+  if (!suits_a_matrix_product(factors[0].shape, factors[1].shape, result)) return {};
+  // Each element is a lane, with a product of two matrices of one number.
+  std::vector<bool> summed;
+  for (const int64_t size : result) summed.push_back(size == 1);
+  for (Term& factor : factors) factor.shape = joined({factor.shape, {1, 1}});
+  return translate_product(out, factors[0], factors[1], joined({*fine, {1, 1, 1}}), summed).as(to);
+}
 
 Term translate_product(Writer& out, Term a, Term b, const Shape& full,
                        const std::vector<bool>& summed) {

@@ -244,6 +244,9 @@ Term reduce(Writer& out, Write write, const Term& term, const Shape& from, const
     if (from[dim] != to[dim]) wide[dim] = from[dim], left[dim] = 1;
   }
   if (wide == left) return term;
+  if (wide == term.shape && (write == Write::Add || write == Write::Sum)) {
+    if (std::optional<Term> product = as_matrix_product(out, term, left)) return *product;
+  }
   Shape dims;
   for (int64_t dim = 0; dim < std::ssize(from); ++dim) {
     if (from[dim] != to[dim]) dims.push_back(squeezed_position(wide, dim));

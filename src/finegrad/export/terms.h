@@ -57,6 +57,8 @@ Term cat(Writer& out, std::vector<Term> pieces, const Split& split);
 Term index_select(Writer& out, Term term, int dim, const Term& index);
 // Combines the elements of a term of shape `from`, leaving `to`.
 Term reduce(Writer& out, Write write, const Term& term, const Shape& from, const Shape& to);
+// That sum as a matrix product, if `term` multiplies two tensors and stretches one to do so.
+std::optional<Term> as_matrix_product(Writer& out, const Term& term, const Shape& to);
 
 // Offsets as their values.
 Term plain(Writer& out, Term term);

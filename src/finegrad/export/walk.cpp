@@ -73,6 +73,15 @@ bool repeats(const Shape& numbers, int64_t length) {
   return true;
 }
 
+// How many addresses from the first on are one slice, or one stack of separate tensors.
+int64_t first_run(const Shape& addresses) {
+  std::set<Id> seen;
+  const auto repeated = std::ranges::find_if(
+      addresses, [&](int64_t address) { return !seen.insert(block_of(address)).second; });
+  const Grid list{{std::ssize(addresses)}, addresses};
+  return std::max<int64_t>(Lines(list, 0).run(0), repeated - addresses.begin());
+}
+
 }  // namespace
 
 Shape row_major_strides(const Shape& shape) {
@@ -273,14 +282,14 @@ std::optional<Split> split_by_block(const Walk& walk) {
 // Neighbours among `addresses` are `unit` positions apart. False if they follow no nested loops.
 bool Nesting::cut(const Shape& addresses, int64_t unit) {
   const int64_t count = std::ssize(addresses);
-  const Grid list{{count}, addresses};
-  const int64_t run = Lines(list, 0).run(0);
+  const int64_t run = first_run(addresses);
   if (run == count) return true;
   const auto fits = [&](int64_t length) {
     return count % length == 0 && repeats(addresses, length);
   };
-  int64_t length = run;
-  if (run < 2 || !fits(run)) {
+  // A run may go on through several turns of the outer loop, as it does round a ring of rows.
+  int64_t length = std::gcd(run, count);
+  if (length < 2 || !fits(length)) {
     for (length = 2; 2 * length <= count && !fits(length);) ++length;
     if (2 * length > count) return false;
   }

@@ -243,8 +243,7 @@ Listing Writer::finish(Arguments results) && {
   const std::vector<bool> needed = find_needed(results);
   // PyTorch forbids changing a tensor that has been unbound.
   const auto row_at = [&](Id id) {
-    const Id change = facts_[owner(id)].last_change;
-    const bool may_unbind = needed[id] && (change == kNoId || change < id) && owner(id) != id;
+    const bool may_unbind = needed[id] && is_same_since(id, id) && owner(id) != id;
     return may_unbind ? as_row(statements_[id]) : std::nullopt;
   };
   struct Rows {

@@ -58,6 +58,11 @@ class Writer {
   Id owner(Id id) const { return facts_[id].owner; }
   // Whether it is all of a tensor that the listing has made, each element once.
   bool is_own(Id id) const { return facts_[id].is_own; }
+  // Whether it has now the values that it had when statement `when` was added.
+  bool is_same_since(Id id, Id when) const {
+    const Id change = facts_[owner(id)].last_change;
+    return change == kNoId || change < when;
+  }
   // Whether its values may come from an input that `differentiate` was given.
   bool has_history(Id id) const { return facts_[owner(id)].has_history; }
   void differentiate(Id input) { facts_[input].has_history = true; }

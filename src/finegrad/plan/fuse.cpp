@@ -59,12 +59,12 @@ std::vector<Id> find_recurrences(const Graph& graph) {
 
 class Fuser {
  public:
-  explicit Fuser(Graph& graph)
-      : graph_(graph), root_(graph.tasks.size()), next_(graph.tasks.size(), kNoId) {}
+  Fuser(Graph& graph, bool merge)
+      : graph_(graph), merge_(merge), root_(graph.tasks.size()), next_(graph.tasks.size(), kNoId) {}
 
-  void group(bool merge) {
+  void group() {
     for (Id at = 0; at < root_.size(); ++at) root_[at] = at;
-    if (!merge) return;
+    if (!merge_) return;
     recurrence_ = find_recurrences(graph_);
     readers_.assign(graph_.values.size(), {});
     next_write_.assign(graph_.values.size(), kNoId);
@@ -180,10 +180,11 @@ class Fuser {
 
   Id argument(const Operand& input) {
     if (const Id term = term_of_[input.data.value]; term != kNoId) return term;
-    // Equal constants are a coincidence of one lane.
+    // Equal constants are a coincidence of one lane. So is the diagonal of `x[i] - x[j]`, and an op
+    // by itself gains too little from one read to run apart from the other lanes.
     const Value& value = graph_.values[input.data.value];
-    const auto known =
-        value.placed && value.size == 1 ? inputs_.end() : std::ranges::find(inputs_, input);
+    const bool may_share = merge_ && !(value.placed && value.size == 1);
+    const auto known = may_share ? std::ranges::find(inputs_, input) : inputs_.end();
     if (known != inputs_.end()) return static_cast<Id>(known - inputs_.begin());
     inputs_.push_back(input);
     return static_cast<Id>(inputs_.size() - 1);
@@ -231,6 +232,7 @@ class Fuser {
   }
 
   Graph& graph_;
+  bool merge_;
   std::vector<Id> root_;
   std::vector<Id> next_;  // from a root through its members, in recorded order
   std::vector<Id> recurrence_;
@@ -245,8 +247,8 @@ class Fuser {
 }  // namespace
 
 void fuse(Graph& graph, bool merge) {
-  Fuser fuser(graph);
-  fuser.group(merge);
+  Fuser fuser(graph, merge);
+  fuser.group();
   fuser.rewrite();
 }
 

@@ -88,6 +88,38 @@ def summed_products(a, b):
     return sum(a[i] @ b[i] for i in range(5))
 
 
+@takes(REGULAR, (12, 3))
+def all_pairs(x):
+    return torch.stack([torch.stack([(p - q).square().sum() for q in x]) for p in x])
+
+
+@takes(REGULAR, (9, 9))
+def symmetric_part(m):
+    return torch.stack([m[i, j] + m[j, i] for i in range(9) for j in range(9)])
+
+
+@takes(REGULAR, (12, 12))
+def torus(u):
+    return torch.stack([u[(i + 1) % 12, j] * u[i, j - 1] for i in range(12) for j in range(12)])
+
+
+@takes(REGULAR, (6, 16), (16, 7))
+def scalar_products(a, b):
+    out = torch.zeros(6, 7, dtype=a.dtype)
+    for i in range(6):
+        for j in range(7):
+            for k in range(16):
+                out[i, j] += a[i, k] * b[k, j]
+    return out
+
+
+@takes(REGULAR, (3, 4, 16), (3, 16, 2, 5))
+def weighted_sums(weights, values):
+    return torch.stack(
+        [sum(w * v for w, v in zip(row, vs)) for ws, vs in zip(weights, values) for row in ws]
+    )
+
+
 @takes(IRREGULAR, (8, 8))
 def triangle(m):
     return torch.stack([sum(m[i, j] * m[j, i] for j in range(i + 1)) for i in range(8)])

@@ -40,8 +40,22 @@ def test_regular_patterns_need_no_table_and_have_second_derivatives(name):
     assert torch.autograd.gradgradcheck(module, programs.ALL[name][1](3), fast_mode=True)
 
 
-def test_a_loop_of_dot_products_is_one_matrix_product():
-    assert ops_of(exported("dots")) == ["matmul"]
+@pytest.mark.parametrize("name", ["dots", "scalar_products", "weighted_sums"])
+def test_a_loop_of_summed_products_is_one_matrix_product(name):
+    assert [op for op in ops_of(exported(name)) if op != "reshape"] == ["matmul"]
+
+
+def test_separate_tensors_are_stacked_at_once():
+    assert ops_of(exported("recurrence")).count("stack") == 1
+    module = finegrad.export(lambda xs: torch.stack([x.sin() for x in xs]), list(randn(8, 3)))
+    assert ops_of(module).count("stack") == 1
+
+
+def test_equal_elements_share_the_gradient_of_a_median():
+    def medians(m):
+        return torch.stack([row.median() for row in m])
+
+    export_and_compare(medians, lambda seed: [randn(6, 5, seed=seed).round()])
 
 
 def test_an_op_that_finegrad_lacks_runs_once_for_all_turns():
