@@ -149,7 +149,7 @@ def add_operation(
         operands = [x[lane] if has else x for x, has in zip(rows, has_lanes, strict=True)]
         calls.append(_add_once(draft, operation, operands))
         for output, kind in zip(calls[-1], output_kinds if is_checked else (), strict=False):
-            draft.require_kind(output, *kind)
+            draft.require_kind(output, f"the result of `{operation.name}`", *kind)
     if lanes == 1:
         return calls[0]
     return [draft.call(torch.stack, outputs) for outputs in zip(*calls, strict=True)]

@@ -118,7 +118,7 @@ class Inputs(Draft):
 
     def _check(self, proxy: Any, value: Any, name: str) -> None:
         if isinstance(value, Tensor):
-            self.require_kind(proxy, value.shape, value.dtype)
+            self.require_kind(proxy, f"`{name}`", value.shape, value.dtype)
             self.arguments[id(value)], self.names[id(value)] = proxy, f"`{name}`"
         elif type(value) in _VALUES:
             same = proxy != proxy if value != value else proxy == value
@@ -156,7 +156,9 @@ class Inputs(Draft):
         if key not in self._state:
             name = self._state_names.get(key) or _identifier_for(origin)
             self._state[key] = self.attribute(name, tensor)
-            self.names[key] = f"`{name}`" if key in self._state_names else origin.partition(" at ")[0]
+            self.names[key] = (
+                f"`{name}`" if key in self._state_names else origin.partition(" at ")[0]
+            )
         return self._state[key]
 
     def has_attribute_for(self, tensor: Tensor) -> bool:

@@ -65,8 +65,14 @@ class Draft(GraphAppendingTracer):
         """It does not wait for a device, and passes on `meta`."""
         self.call(torch._assert_async, truth, message)
 
-    def require_kind(self, tensor: Any, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.call(torch.ops.aten._assert_tensor_metadata.default, tensor, tuple(shape), dtype=dtype)
+    def require_kind(
+        self, tensor: Any, name: str, shape: Sequence[int], dtype: torch.dtype
+    ) -> None:
+        # Under torch.compile, the second check would reject any sizes that it was given.
+        same = self._named("shape", "call_function", getattr, tensor, "shape") == tuple(shape)
+        message = f"export: shape mismatch: expected {name} to be {list(shape)}, as it was exported"
+        self.call(torch.ops.aten._assert_scalar.default, same, message)
+        self.call(torch.ops.aten._assert_tensor_metadata.default, tensor, dtype=dtype)
 
     def finish(self, result: Any) -> fx.GraphModule:
         self.graph.output(self.create_arg(result))

@@ -17,7 +17,8 @@ MAKE = "exec(SOURCE, globals()) or object.__new__(globals()[kind])"
 
 class _SelfContained(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        names = {"__name__": __name__, "SOURCE": SOURCE, "kind": type(self).__name__}  # noqa: F821
+        kind = type(self)
+        names = {"__name__": kind.__module__, "SOURCE": SOURCE, "kind": kind.__name__}  # noqa: F821
         return eval, (MAKE, names), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
@@ -93,3 +94,7 @@ class GradientOf(_SelfContained):
             return tuple(outputs[position] for position in self.seeded)
 
         return torch.func.vjp(run, *(inputs[position] for position in self.wanted))[1](seeds)
+
+
+# No module has this name, and torch.compile would try to import one.
+del globals()["__name__"]

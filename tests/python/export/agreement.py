@@ -34,12 +34,12 @@ def export_and_compare(function, make_args, params=()):
 
 def ops_of(module):
     """The names of its calls, less the checks of its arguments."""
-    names = [
-        getattr(node.target, "__name__", node.target)
-        for node in module.graph.nodes
-        if node.op.startswith("call")
-    ]
-    return [name for name in names if not name.startswith("_assert_tensor_metadata")]
+    calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+    checks = set()
+    for node in calls:
+        if node.target is torch.ops.aten._assert_scalar.default:
+            checks |= {node, node.args[0], node.args[0].args[0], node.next}
+    return [getattr(node.target, "__name__", node.target) for node in calls if node not in checks]
 
 
 def tables_of(module):

@@ -1,5 +1,6 @@
 """An exported module has its function's values and gradients, in few and ordinary ops."""
 
+import copy
 import functools
 import runpy
 import subprocess
@@ -68,6 +69,16 @@ def test_the_code_has_each_source_line_and_plain_subscripts():
     number = programs.stencil.__code__.co_firstlineno + 5
     assert f"# programs.py:{number}  {line}\n" in code
     assert " = u[:10, 1:13]" in code
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["stencil", "lookups", "convolutions", "straight_through"])
+@pytest.mark.parametrize("copied", [lambda module: module, copy.deepcopy])
+def test_a_module_runs_under_torch_compile(name, copied):
+    function, make_args = programs.ALL[name]
+    torch.compiler.reset()
+    compiled = torch.compile(copied(exported(name)), backend="eager")
+    torch.testing.assert_close(observe(compiled, make_args(3)), observe(function, make_args(3)))
 
 
 LOAD_WITHOUT_FINEGRAD = """
