@@ -139,7 +139,8 @@ std::string modules(const Report& report) {
 }
 
 std::string slow_lines(const Report& report) {
-  if (report.slow_lines.empty()) return "\nSlow loops: none found\n";
+  // A source in C++ knows no lines, so to say that there are none could be false.
+  if (report.slow_lines.empty()) return {};
   std::string text = "\nSlow loops\n";
   for (size_t i = 0; i < std::min(kSlowLines, report.slow_lines.size()); ++i) {
     const SlowLine& slow = report.slow_lines[i];
