@@ -10,7 +10,7 @@ import numpy as np
 import finegrad
 from finegrad._jit import runner_of
 
-from .run import load, run, with_saved_copies
+from .run import CALL_GROUPS, load, run, with_saved_copies
 
 PASSES = ["regroup", "rename", "fuse", "batch", "lay_out"]
 EAGER, REPLAY = "eager", "replay"
@@ -53,11 +53,13 @@ def largest(array):
 class Reference:
     """PyTorch's results, and how far from them rounding can move those of another engine."""
 
-    def __init__(self, source):
+    def __init__(self, source, groups=CALL_GROUPS):
+        """`groups` are the calls that are compared."""
         self.source = source
+        self.groups = groups
         self.module = load(source)
         self.function = with_saved_copies(self.module.program)
-        self.results = run(self.module, self.function)
+        self.results = run(self.module, self.function, groups=groups)
         precision = np.float32 if "float32" in source else np.float64
         self.rounding = float(np.finfo(precision).eps)
         self.tolerance = ROUNDINGS[precision] * self.rounding
@@ -69,9 +71,10 @@ class Reference:
     def disturbed(self):
         """The results for inputs that are off by a few roundings, and those in float64."""
         noise = 4 * self.rounding
-        runs = [run(self.module, self.function, noise=noise, noise_seed=i) for i in range(6)]
+        again = functools.partial(run, groups=self.groups)
+        runs = [again(self.module, self.function, noise=noise, noise_seed=i) for i in range(6)]
         wide = load(self.source.replace("float32", "float64"))
-        return [*runs, run(wide, with_saved_copies(wide.program))]
+        return [*runs, again(wide, with_saved_copies(wide.program))]
 
     def sensitivity(self, key):
         moved = [results[key] for results in self.disturbed if results[key] is not None]
@@ -112,7 +115,10 @@ def check_way(reference, way):
     try:
         with nested_call_decorated(reference.module):
             results = run(
-                reference.module, function, lambda: calls.append(finegrad.explain(function))
+                reference.module,
+                function,
+                lambda: calls.append(finegrad.explain(function)),
+                groups=reference.groups if way == EAGER else CALL_GROUPS,
             )
     except Exception as error:
         return Verdict(failure=Failure(way, type(error).__name__, traceback.format_exc(limit=-2)))
@@ -128,10 +134,10 @@ def check_way(reference, way):
     )
 
 
-def check(source, ways=WAYS):
+def check(source, ways=WAYS, groups=CALL_GROUPS):
     """The verdict on the first way that fails, or else on the last."""
     try:
-        reference = Reference(source)
+        reference = Reference(source, groups)
     except Exception as error:
         return Verdict(rejection=f"{type(error).__name__}: {error}")
     for way in ways:

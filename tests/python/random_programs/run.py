@@ -11,6 +11,7 @@ from .draw import ODD_CALL, Draw
 
 # The calls of one group all run forward before any runs backward. The first ones warm a plan up.
 CALL_GROUPS = [[0], [1], [2], [3], [4, 5], [ODD_CALL]]
+LAST_CALLS = [[5], [ODD_CALL]]
 FILE = "<random program>"
 
 
@@ -84,10 +85,10 @@ def observe(draw, outputs, order):
     return seen
 
 
-def run(module, function, after_call=lambda: None, **drawing):
+def run(module, function, after_call=lambda: None, groups=CALL_GROUPS, **drawing):
     """Maps (call, kind of result, position) to an array, or to None for a missing gradient."""
     results = {}
-    for group in CALL_GROUPS:
+    for group in groups:
         pending = []
         for call in group:
             draw = Draw(call, **drawing)
