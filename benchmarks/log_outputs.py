@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import finegrad
-from finegrad._track import Log
+from finegrad._track.recording import Log
 
 
 def long_log() -> Log:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finegrad._device import flat
+from finegrad._call.pytorch import DisableAutocast
+from finegrad._call.transfers import flat
 from finegrad._native import CudaDriver, Nvrtc
-from finegrad._torch import DisableAutocast
 
 Step = Callable[[Sequence[Tensor]], None]
 """Work between two graphs, given the bases of a run. The last of those is its scratch."""

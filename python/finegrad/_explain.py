@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from finegrad._jit import runner_of
-from finegrad._split import Passes
+from finegrad._jit.decorator import runner_of
+from finegrad._split.passes import Passes
 
 _EXECUTORS = {
     "host": "on the host, with one transfer each way",

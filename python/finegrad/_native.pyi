@@ -3,8 +3,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, UntypedStorage
 
-from finegrad._split_values import SavedTensor
-from finegrad._track import Access, Save
+from finegrad._split.values import SavedTensor
+from finegrad._track.recording import Access, Save
 
 class Runner:
     """Runs the calls of one decorated function, and keeps their plans."""

@@ -10,7 +10,7 @@
 namespace finegrad::python {
 namespace {
 
-// From `finegrad._torch`, for as long as the process lasts.
+// From `finegrad._call.pytorch`, for as long as the process lasts.
 struct Known {
   nb::handle default_setup, pytorch_only;
 };

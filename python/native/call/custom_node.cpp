@@ -15,7 +15,7 @@
 namespace finegrad::python {
 namespace {
 
-// From `finegrad._torch`, for as long as the process lasts.
+// From `finegrad._call.pytorch`, for as long as the process lasts.
 struct Known {
   nb::handle context_type, default_backward, once_code;
 };

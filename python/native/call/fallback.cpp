@@ -23,7 +23,7 @@
 namespace finegrad::python {
 namespace {
 
-nb::handle operations;  // the module `finegrad._fallback`
+nb::handle operations;  // the module `finegrad._call.fallback`
 
 // An object of that module.
 class Operation {
@@ -337,7 +337,7 @@ Tensors differentiate_operation(const nb::object& operation, const FunctionConte
   return gradients;
 }
 
-void load_fallback() { operations = nb::module_::import_("finegrad._fallback").release(); }
+void load_fallback() { operations = nb::module_::import_("finegrad._call.fallback").release(); }
 
 nb::object fall_back(PyObject* function, const Arguments& arguments) {
   await_hand_over();

@@ -150,7 +150,7 @@ void attach(std::span<const Tensor> outputs, std::span<const Result> earlier,
 }
 
 void bind_graph(nb::module_& module) {
-  const nb::module_ graph = nb::module_::import_("finegrad._graph");
+  const nb::module_ graph = nb::module_::import_("finegrad._call.graph");
   const auto find = [&](const char* name) { return nb::getattr(graph, name).release(); };
   known = {graph.attr("make_node")(make_door(export_level)).release(),
            nb::getattr(pytorch.module, "follow_hooks").release(), find("ANCHOR")};

@@ -16,7 +16,7 @@ namespace {
 using Member = nb::object (*)(nb::handle function, const Arguments& arguments);
 
 struct Row {
-  const char* name;  // its key in `finegrad._torch.MEMBERS`
+  const char* name;  // its key in `finegrad._call.pytorch.MEMBERS`
   Member run;
 };
 

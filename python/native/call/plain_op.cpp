@@ -102,7 +102,7 @@ class PlainOp::Gradient final : public HostRoutine {
       }
       return marked;
     };
-    nb::object gradient = nb::module_::import_("finegrad._fallback")
+    nb::object gradient = nb::module_::import_("finegrad._call.fallback")
                               .attr("Gradient")(op_->operation(wanted_.size(), seeded_.size()),
                                                 positions(wanted_), positions(seeded_));
     gradient.attr("reached") = positions(wanted_);
@@ -291,7 +291,7 @@ nb::object PlainOp::operation(size_t inputs, size_t outputs) const {
   const Arguments arguments{items_of(values.ptr()).data(),
                             values.size() - (keywords != nullptr ? Py_SIZE(keywords) : 0),
                             keywords};
-  return nb::module_::import_("finegrad._fallback")
+  return nb::module_::import_("finegrad._call.fallback")
       .attr("plain_operation")(function_.get(), positional_of(arguments), keywords_of(arguments),
                                outputs, gives_sequence_, manner_.is_random);
 }

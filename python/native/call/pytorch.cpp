@@ -104,7 +104,7 @@ std::optional<Memory> describe(PyObject* real, bool on_cpu) {
 }  // namespace
 
 void load_pytorch() {
-  pytorch.module = nb::module_::import_("finegrad._torch").release();
+  pytorch.module = nb::module_::import_("finegrad._call.pytorch").release();
   const auto find = [](const char* name) { return nb::getattr(pytorch.module, name).release(); };
   pytorch.tensor_type = find("Tensor");
   pytorch.parameter_type = find("Parameter");

@@ -28,7 +28,7 @@ void receive(Storage& storage, nb::handle copy) {
 }  // namespace
 
 nb::handle devices(const char* name) {
-  static const nb::handle module = nb::module_::import_("finegrad._device").release();
+  static const nb::handle module = nb::module_::import_("finegrad._call.transfers").release();
   static auto& keys = *new std::unordered_map<const char*, PyObject*>;
   PyObject*& key = keys[name];
   if (key == nullptr) key = own(PyUnicode_InternFromString(name)).release().ptr();

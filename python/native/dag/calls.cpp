@@ -14,7 +14,7 @@ namespace {
 
 using Objects = std::span<PyObject* const>;
 
-// The names of `finegrad._dag_node`, which last as long as the process.
+// The names of `finegrad._dag.node`, which last as long as the process.
 struct Node {
   nb::handle record, mode_queries, forward_ad, forward_level;
 };

@@ -242,7 +242,7 @@ const char* name_of(dag::Aggregation kind) {
   return kernels::kAggregationNames[static_cast<int>(kind)];
 }
 
-// The fields of `finegrad._dag_levels.Levels`.
+// The fields of `finegrad._dag.levels.Levels`.
 nb::tuple levels_of(const dag::Network& self, bool all_units) {
   const dag::Wiring& wiring = *self.wiring;
   const std::vector<dag::Step> steps = dag::steps_of(wiring, all_units);

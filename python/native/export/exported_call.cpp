@@ -19,7 +19,7 @@ namespace {
 constexpr int kAttempts = 5;
 
 [[noreturn]] void refuse(const std::string& cause, const std::string& remedy = {}) {
-  const nb::object refusal = nb::module_::import_("finegrad._export_listing").attr("Refusal");
+  const nb::object refusal = nb::module_::import_("finegrad._export.listing").attr("Refusal");
   PyErr_SetString(refusal.ptr(), (remedy.empty() ? cause : cause + ". " + remedy).c_str());
   throw nb::python_error();
 }
@@ -66,7 +66,7 @@ class ExportedCall {
   nb::object arguments() const { return arguments_; }
   bool gradients_follow_values() const { return gradients_follow_values_; }
 
-  // The fields of `finegrad._export._Input` for each.
+  // The fields of `finegrad._export.record._Input` for each.
   nb::list inputs() const {
     nb::list all;
     for (size_t i = 0; i < plan_->inputs_.size(); ++i) {

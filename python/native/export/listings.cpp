@@ -80,7 +80,7 @@ class Converter {
     return backwards;
   }
 
-  nb::object types_ = nb::module_::import_("finegrad._export_listing");
+  nb::object types_ = nb::module_::import_("finegrad._export.listing");
   nb::object name_type_ = types_.attr("Name");
   nb::object find_ = types_.attr("find");
 };
@@ -91,7 +91,7 @@ nb::object to_python(const exporting::Listing& listing) { return Converter()(lis
 
 nb::object exported_module(const plan::Program& program) {
   const nb::object listing = to_python(exporting::export_program(program));
-  const nb::object graphs = nb::module_::import_("finegrad._export_graph");
+  const nb::object graphs = nb::module_::import_("finegrad._export.graph");
   try {
     return graphs.attr("program_module")(listing,
                                          program.source->request.first_output - plan::kFirstInput);

@@ -57,7 +57,7 @@ Tensor cast(const Tensor& x, std::optional<DType> dtype, bool /*non_blocking*/, 
 // For torch.FloatTensor and its kin.
 Tensor cast_as_legacy_type(const Tensor& x, PyObject* type) {
   static const nb::handle dtypes =
-      nb::getattr(nb::module_::import_("finegrad._torch"), "LEGACY_DTYPES").release();
+      nb::getattr(nb::module_::import_("finegrad._call.pytorch"), "LEGACY_DTYPES").release();
   PyObject* found = PyType_Check(type) ? PyDict_GetItem(dtypes.ptr(), type) : nullptr;
   DType dtype{};
   return found != nullptr && parse(found, dtype) ? to(x, dtype) : Tensor();

@@ -69,7 +69,7 @@ bool LazyRecording::could_help(const Census& census) {
 }
 
 void load_recompiler(nb::handle native) {
-  recompiled.rewrite = nb::module_::import_("finegrad._recompile").attr("with_lazy_numbers");
+  recompiled.rewrite = nb::module_::import_("finegrad._jit.recompile").attr("with_lazy_numbers");
   recompiled.native = nb::borrow(native);
 }
 

@@ -170,8 +170,8 @@ Author author_of(PyCodeObject* code) {
   const std::string_view file = text_of(code->co_filename);
   if (const std::string_view own = inside(file, folders.finegrad); !own.empty()) {
     // A DagNet is part of the model: its call reads state, and its other files may do anything.
-    if (own == "_dag.py") return Author::Library;
-    return own.starts_with("_dag") || own == "_neat.py" ? Author::User : Author::Finegrad;
+    if (own == "_dag/module.py") return Author::Library;
+    return own.starts_with("_dag/") ? Author::User : Author::Finegrad;
   }
   const std::string_view in_torch = inside(file, folders.torch);
   const bool trusted =

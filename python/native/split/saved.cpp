@@ -13,7 +13,7 @@ uint64_t stamp_of(nb::handle weight) {
 }  // namespace
 
 nb::handle split_values() {
-  static const nb::handle module = nb::module_::import_("finegrad._split_values").release();
+  static const nb::handle module = nb::module_::import_("finegrad._split.values").release();
   return module;
 }
 

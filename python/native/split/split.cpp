@@ -132,7 +132,7 @@ nb::tuple forward(nb::handle passes, const nb::tuple& args, const nb::dict& kwar
   if (capture.is_taken()) {
     saved.tape = std::make_unique<Tape>(capture, outputs, arguments);
   } else {
-    saved.graph = nb::module_::import_("finegrad._split_graph").attr("Graph")(outputs, arguments);
+    saved.graph = nb::module_::import_("finegrad._split.graph").attr("Graph")(outputs, arguments);
   }
   if (std::ranges::any_of(items_of(outputs.ptr()), has_history))
     result = split_values().attr("without_history")(result, outputs, saved.outputs);

@@ -1,4 +1,4 @@
-// The planner, the offloader and the mover, for finegrad._offload.
+// The planner, the offloader and the mover, for finegrad._track.offload.
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -14,7 +14,7 @@ namespace {
 
 using namespace track;
 
-// Leads to an object of finegrad._offload_cargo, whose methods have the same names.
+// Leads to an object of finegrad._track.cargoes, whose methods have the same names.
 class PythonCargo final : public Cargo {
  public:
   explicit PythonCargo(nb::object object) : object_(std::move(object)) {}

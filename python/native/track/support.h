@@ -8,12 +8,12 @@
 
 namespace finegrad::python {
 
-// An attribute of the module `finegrad._track_torch`, looked up once.
-#define FINEGRAD_TRACK_HELPER(name)                                                       \
-  ([] {                                                                                   \
-    static PyObject* const found =                                                        \
-        nb::getattr(nb::module_::import_("finegrad._track_torch"), name).release().ptr(); \
-    return nb::handle(found);                                                             \
+// An attribute of the module `finegrad._track.pytorch`, looked up once.
+#define FINEGRAD_TRACK_HELPER(name)                                                         \
+  ([] {                                                                                     \
+    static PyObject* const found =                                                          \
+        nb::getattr(nb::module_::import_("finegrad._track.pytorch"), name).release().ptr(); \
+    return nb::handle(found);                                                               \
   }())
 
 // A file's name need not be valid Unicode.

@@ -5,7 +5,7 @@ from unittest import mock
 import test_traps
 
 import finegrad
-from finegrad._jit import Jitted
+from finegrad._jit.decorator import Jitted
 
 
 def run_with_accounts(case):

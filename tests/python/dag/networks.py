@@ -7,7 +7,7 @@ import random
 import torch
 
 from finegrad import DagNet
-from finegrad._dag_levels import ACTIVATIONS
+from finegrad._dag.levels import ACTIVATIONS
 
 AGGREGATIONS = ["sum", "mean", "product", "max", "min", "maxabs", "median"]
 BOUNDED = ["tanh", "sigmoid", "sin", "neat_gauss", "clamped"]

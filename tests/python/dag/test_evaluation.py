@@ -7,7 +7,8 @@ import re
 import pytest
 import torch
 
-from finegrad import DagNet, _dag_levels, _native
+from finegrad import DagNet, _native
+from finegrad._dag import levels
 
 from .networks import (
     ACTIVATIONS,
@@ -23,7 +24,7 @@ from .networks import (
 
 
 def by_levels(net, all_units=False):
-    return lambda x: _dag_levels.evaluate(net._wiring, x, net.weight, net.bias, all_units)
+    return lambda x: levels.evaluate(net._wiring, x, net.weight, net.bias, all_units)
 
 
 @pytest.fixture(params=_native.simd_targets())

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import finegrad
-from finegrad._jit import runner_of
+from finegrad._jit.decorator import runner_of
 
 from .run import CALL_GROUPS, load, run, with_saved_copies
 

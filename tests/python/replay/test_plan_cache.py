@@ -5,7 +5,7 @@ import torch
 from replay_helpers import assert_matches, leaf, modes, warmed, wave
 
 from finegrad import explain, jit
-from finegrad._jit import runner_of
+from finegrad._jit.decorator import runner_of
 
 
 def count_recordings(f, calls):

@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import finegrad
-from finegrad._jit import Jitted
+from finegrad._jit.decorator import Jitted
 
 
 def mlp():

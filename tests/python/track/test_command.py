@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 import finegrad
-from finegrad import _command, _track_torch
+from finegrad._track import command, pytorch
 
 SCRIPT = """\
 import os, sys
 import torch
 from helper import WIDTH
-from finegrad._track_torch import is_watching
+from finegrad._track.pytorch import is_watching
 
 class Net(torch.nn.Module):
     def __init__(self):
@@ -52,11 +52,11 @@ def script(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     yield Path("code/train.py")
     sys.modules.pop("helper", None)
-    assert not _track_torch.is_watching()
+    assert not pytorch.is_watching()
 
 
 def track(*arguments):
-    _command.main(["track", *map(str, arguments)])
+    command.main(["track", *map(str, arguments)])
 
 
 def test_the_command_runs_the_script_and_reports_its_slow_loop(script, tmp_path):

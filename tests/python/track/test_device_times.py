@@ -6,7 +6,7 @@ import torch
 from track_models import backward_reads, defining, named
 
 import finegrad
-from finegrad import _track_cuda
+from finegrad._track import cuda
 
 KERNEL_MS = 250.0  # far longer than any launch
 
@@ -62,8 +62,8 @@ class Event:
 @pytest.fixture
 def device(monkeypatch):
     device = Device()
-    monkeypatch.setattr(_track_cuda.DeviceClock, "device_type", "meta")
-    monkeypatch.setattr(_track_cuda.DeviceClock, "cuda", device)
+    monkeypatch.setattr(cuda.DeviceClock, "device_type", "meta")
+    monkeypatch.setattr(cuda.DeviceClock, "cuda", device)
     return device
 
 

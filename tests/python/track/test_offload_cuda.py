@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from finegrad import _offload_cargo
+from finegrad._track import cargoes
 
 
 class Event:
@@ -65,7 +65,7 @@ def device(monkeypatch):
     device = Device()
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: device.current)
     monkeypatch.setattr(torch.cuda, "stream", device.stream)
-    monkeypatch.setattr(_offload_cargo, "_copy_stream", lambda _: device.copying)
+    monkeypatch.setattr(cargoes, "_copy_stream", lambda _: device.copying)
     monkeypatch.setattr(
         torch.Tensor,
         "record_stream",
@@ -78,7 +78,7 @@ def device(monkeypatch):
 def saved_before_its_kernel_has_run(device):
     values = torch.zeros(100, dtype=torch.uint8)
     device.current.work.append(lambda: values.fill_(7))
-    return _offload_cargo.PinnedCargo(values.untyped_storage())
+    return cargoes.PinnedCargo(values.untyped_storage())
 
 
 def read_on(device, stream, cargo):

@@ -25,7 +25,7 @@ from track_models import (
 )
 
 import finegrad
-from finegrad import _track_torch
+from finegrad._track import pytorch
 
 
 def test_gradients_that_a_dispatch_mode_would_change_keep_their_bits():
@@ -303,7 +303,7 @@ def test_an_error_leaves_pytorch_as_it_was():
             torch._C._autograd.SavedTensor.register_hooks,
             torch.autograd.graph.disable_saved_tensors_hooks,
             torch.autograd._engine_run_backward,
-            _track_torch.is_watching(),
+            pytorch.is_watching(),
         )
 
     before = state()

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import finegrad
-from finegrad import _cuda, _device
+from finegrad import _cuda
+from finegrad._call import transfers
 
 from .helpers import assert_agrees, leaves, observe, warmed, wave
 
@@ -99,11 +100,11 @@ def test_a_wrong_kernel_is_caught_before_its_result_is_used(
 
 
 def test_a_wrong_module_is_caught_and_the_host_runs(device, monkeypatch):
-    def wrong_runner(module, device, runner=_device.module_runner):
+    def wrong_runner(module, device, runner=transfers.module_runner):
         run = runner(module, device)
         return lambda inputs: run([x + 1 for x in inputs])
 
     monkeypatch.setenv("FINEGRAD_KERNELS", "0")
-    monkeypatch.setattr(_device, "module_runner", wrong_runner)
+    monkeypatch.setattr(transfers, "module_runner", wrong_runner)
     with pytest.warns(RuntimeWarning, match="on the host from now on.*differs from the host's"):
         assert_agrees(wave, leaves(device, 9), "host")

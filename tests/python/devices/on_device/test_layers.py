@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import finegrad
-from finegrad import _dag
+from finegrad._dag.module import _planned
 
 from .helpers import CALLS, assert_agrees, leaves, wave
 
@@ -39,7 +39,7 @@ def test_split_passes_give_pytorchs_gradients(device, executor, layer):
 
 @pytest.mark.parametrize("decorate", [lambda net: net, finegrad.jit], ids=["alone", "decorated"])
 def test_a_dagnet_gives_what_it_does_on_the_cpu(device, executor, decorate):
-    _dag._planned._finegrad_runner.set_passes()  # drops the plans of other executors
+    _planned._finegrad_runner.set_passes()  # drops the plans of other executors
     on_cpu = finegrad.DagNet(2, 1, EDGES)
     net = decorate(copy.deepcopy(on_cpu).to(device))
     for _ in range(CALLS):
@@ -50,7 +50,7 @@ def test_a_dagnet_gives_what_it_does_on_the_cpu(device, executor, decorate):
         )
         assert {tensor.device for tensor in found} == {device}
         torch.testing.assert_close(found, expected, check_device=False)
-    account = finegrad.explain(net if decorate is finegrad.jit else _dag._planned)
+    account = finegrad.explain(net if decorate is finegrad.jit else _planned)
     assert (account.mode, account.executor) == ("replay", executor), account
 
 

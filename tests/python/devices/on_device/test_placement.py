@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import finegrad
-from finegrad import _device
+from finegrad._call import transfers
 
 from .helpers import CALLS, assert_agrees, leaves, wave
 
@@ -34,7 +34,7 @@ def test_factories_and_moves_to_the_device_replay_there(device, executor):
 
 
 def test_cuda_in_a_body_is_a_move_to_the_device(device, executor, monkeypatch):
-    monkeypatch.setattr(_device, "resolve", {"cuda": device}.get)
+    monkeypatch.setattr(transfers, "resolve", {"cuda": device}.get)
     function = finegrad.jit(lambda x: (x.cuda() + torch.arange(3).cuda(), torch.ones(2).cuda()))
     for _ in range(CALLS):
         total, ones = function(torch.ones(3, device=device))

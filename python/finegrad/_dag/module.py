@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from finegrad import _dag_edits, _dag_formats, _dag_node, _dag_optimizers, _device, _neat
-from finegrad._dag_edits import Origins, Values
-from finegrad._jit import jit
+from finegrad._call import transfers
+from finegrad._dag import edits, formats, neat, node, optimizers
+from finegrad._dag.edits import Origins, Values
+from finegrad._jit.decorator import jit
 from finegrad._native import Wiring, dag_call
 
 Edges = Tensor | Iterable[Sequence[int]]
@@ -27,16 +28,16 @@ def _evaluate(wirings: Wiring | list[Wiring], all_units: bool, *operands: Any) -
     result = dag_call(wirings, all_units, *operands)
     if result is not None:
         return result
-    if _device.suit_a_plan(operands):
+    if transfers.suit_a_plan(operands):
         return _planned(wirings, all_units, *operands)
-    return _dag_node.in_ops(wirings, all_units, operands)
+    return node.in_ops(wirings, all_units, operands)
 
 
 @jit
 def _planned(wirings: Wiring | list[Wiring], all_units: bool, *operands: Tensor) -> Tensor:
     """On a device, a network runs as any decorated function does."""
     result = dag_call(wirings, all_units, *operands)
-    return _dag_node.in_ops(wirings, all_units, operands) if result is None else result
+    return node.in_ops(wirings, all_units, operands) if result is None else result
 
 
 def _does_more(net: DagNet) -> bool:
@@ -66,7 +67,7 @@ class DagNet(nn.Module):
     weight: Tensor
     bias: Tensor
     wiring_sizes, wiring_edges, wiring_functions, wiring_response = map(
-        _dag_edits.wiring_entry, _dag_edits.WIRING_KEYS
+        edits.wiring_entry, edits.WIRING_KEYS
     )
 
     def __init__(
@@ -89,22 +90,22 @@ class DagNet(nn.Module):
         super().__init__()
         self.labels = None if labels is None else tuple(labels)
         self._wiring = Wiring.make(
-            _dag_edits.whole("DagNet", "n_inputs", n_inputs),
-            _dag_edits.whole("DagNet", "n_outputs", n_outputs),
-            _dag_edits.plain(edges),
-            None if n_units is None else _dag_edits.whole("DagNet", "n_units", n_units),
+            edits.whole("DagNet", "n_inputs", n_inputs),
+            edits.whole("DagNet", "n_outputs", n_outputs),
+            edits.plain(edges),
+            None if n_units is None else edits.whole("DagNet", "n_units", n_units),
             activation,
             output_activation,
             aggregation,
-            _dag_edits.listed(response),
+            edits.listed(response),
             self.labels,
         )
-        self.weight, self.bias = _dag_edits.parameters(self._wiring, weight, bias, device, dtype)
-        _dag_optimizers.watch()
+        self.weight, self.bias = edits.parameters(self._wiring, weight, bias, device, dtype)
+        optimizers.watch()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         cast(Any, super()).__setstate__(state)
-        _dag_optimizers.watch()
+        optimizers.watch()
 
     def forward(self, x: Tensor, all_units: bool = False) -> Tensor:
         """[..., n_inputs] to [..., n_outputs], or with `all_units` to [..., n_units]."""
@@ -135,7 +136,7 @@ class DagNet(nn.Module):
     def reset_parameters(self) -> None:
         """Draw each weight with a variance of one over its target's fan-in, and zero the biases."""
         with torch.no_grad():
-            self.weight.copy_(_dag_edits.draw_weights(self._wiring, self.weight))
+            self.weight.copy_(edits.draw_weights(self._wiring, self.weight))
             self.bias.zero_()
 
     @property
@@ -179,13 +180,13 @@ class DagNet(nn.Module):
         self, edges: Edges, weight: Values = 0.0, *, optimizer: Optimizer | None = None
     ) -> Origins:
         """Append edges. Like each edit, it resizes the parameters and the state of `optimizer`."""
-        edit = self._wiring.add_edges(_dag_edits.plain(edges))
-        return _dag_edits.apply("add_edges", self, edit, optimizer, weight=weight)
+        edit = self._wiring.add_edges(edits.plain(edges))
+        return edits.apply("add_edges", self, edit, optimizer, weight=weight)
 
     def remove_edges(self, edges: Edges, *, optimizer: Optimizer | None = None) -> Origins:
         """Remove (source, target) pairs, or the edges where a bool mask is true."""
-        edit = self._wiring.remove_edges(_dag_edits.chosen_edges(self._wiring, edges))
-        return _dag_edits.apply("remove_edges", self, edit, optimizer)
+        edit = self._wiring.remove_edges(edits.chosen_edges(self._wiring, edges))
+        return edits.apply("remove_edges", self, edit, optimizer)
 
     def add_units(
         self,
@@ -198,33 +199,33 @@ class DagNet(nn.Module):
         optimizer: Optimizer | None = None,
     ) -> Origins:
         """Insert hidden units before the outputs, whose numbers grow by `count`."""
-        count = _dag_edits.whole("add_units", "count", count)
-        edit = self._wiring.add_units(count, activation, aggregation, _dag_edits.listed(response))
-        return _dag_edits.apply("add_units", self, edit, optimizer, bias=bias)
+        count = edits.whole("add_units", "count", count)
+        edit = self._wiring.add_units(count, activation, aggregation, edits.listed(response))
+        return edits.apply("add_units", self, edit, optimizer, bias=bias)
 
     def remove_units(
         self, units: Tensor | Iterable[int] | int, *, optimizer: Optimizer | None = None
     ) -> Origins:
         """Remove hidden units, by number or by a bool mask, with their edges. The rest close up."""
-        edit = self._wiring.remove_units(_dag_edits.chosen_units(self._wiring, units))
-        return _dag_edits.apply("remove_units", self, edit, optimizer)
+        edit = self._wiring.remove_units(edits.chosen_units(self._wiring, units))
+        return edits.apply("remove_units", self, edit, optimizer)
 
     @classmethod
     def from_sparse(
         cls, matrix: Tensor, n_inputs: int, n_outputs: int, activation: Names = "tanh", **more: Any
     ) -> DagNet:
         """An edge from j to i for each stored `matrix[i, j]`, row by row."""
-        parts = _dag_formats.read_sparse(matrix)
+        parts = formats.read_sparse(matrix)
         return cls(n_inputs, n_outputs, activation=activation, **parts, **more)
 
     def to_sparse(self, layout: torch.layout = torch.sparse_coo) -> Tensor:
         """A copy of the weights, in which [i, j] is the edge from j to i."""
-        return _dag_formats.write_sparse(self._wiring, self.weight, layout)
+        return formats.write_sparse(self._wiring, self.weight, layout)
 
     def sparse_grad(self, layout: torch.layout = torch.sparse_coo) -> Tensor | None:
         """`weight.grad` in the pattern of `to_sparse`."""
         grad = self.weight.grad
-        return None if grad is None else _dag_formats.write_sparse(self._wiring, grad, layout)
+        return None if grad is None else formats.write_sparse(self._wiring, grad, layout)
 
     @classmethod
     def from_networkx(
@@ -236,11 +237,11 @@ class DagNet(nn.Module):
         **more: Any,
     ) -> DagNet:
         """From a `DiGraph`, whose nodes become the `labels`. It reads what `to_networkx` writes."""
-        return cls(**_dag_formats.read_networkx(graph, inputs, outputs, activation, more))
+        return cls(**formats.read_networkx(graph, inputs, outputs, activation, more))
 
     def to_networkx(self) -> Any:
         """Edges get `weight`, and nodes `bias`, `activation`, `aggregation` and `response`."""
-        return _dag_formats.write_networkx(self)
+        return formats.write_networkx(self)
 
     @classmethod
     def from_neat(
@@ -250,11 +251,11 @@ class DagNet(nn.Module):
         **more: Any,
     ) -> DagNet:
         """From neat-python's genome and config, `FeedForwardNetwork`, or JSON (text or a path)."""
-        return cls(**_neat.read(source, config), **more)
+        return cls(**neat.read(source, config), **more)
 
     def write_to_genome(self, genome: Any) -> None:
         """Give the genome that it was imported from its weights, biases and removals."""
-        _neat.write(self, genome)
+        neat.write(self, genome)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep)
@@ -263,7 +264,7 @@ class DagNet(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         _metadata, _strict, missing, _unexpected, errors = rest
         try:
-            remaining = _dag_edits.load_wiring(self, state, prefix, missing)
+            remaining = edits.load_wiring(self, state, prefix, missing)
         except (TypeError, ValueError) as error:
             errors.append(f"{prefix[:-1]}: {error}" if prefix else str(error))
         else:

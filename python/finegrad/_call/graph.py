@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from finegrad import _torch
+from finegrad._call import pytorch
 
 Gradients = tuple[Any, ...]
 # Takes a row's number, its seeds and whether more rows follow. None if it cannot hold a seed.
@@ -23,24 +23,24 @@ def _plain(sweep: Sweep, row: int, seeds: Gradients, again: bool) -> Any:
     """Also for seeds that are sparse, negated or of a subclass."""
     found = sweep(row, seeds, again)
     if found is None:
-        plain = tuple(s if s is None else _torch.plain_gradient(s).to(s.dtype) for s in seeds)
+        plain = tuple(s if s is None else pytorch.plain_gradient(s).to(s.dtype) for s in seeds)
         found = sweep(row, plain, again)
     return found
 
 
 def _batched_among(seeds: Gradients) -> Any:
-    return next((seed for seed in seeds if seed is not None and _torch.is_batched(seed)), None)
+    return next((seed for seed in seeds if seed is not None and pytorch.is_batched(seed)), None)
 
 
 def _by_rows(sweep: Sweep, seeds: Gradients, model: Tensor | None, again: bool = False) -> Any:
     """One sweep, or one for each row if the pass is batched as `model` is."""
     if model is None:
         return _plain(sweep, 0, seeds, again)
-    split, join = _torch.batch_converters(model)
+    split, join = pytorch.batch_converters(model)
     count = len(split(model))
-    columns = [split(s) if s is not None and _torch.is_batched(s) else [s] * count for s in seeds]
+    columns = [split(s) if s is not None and pytorch.is_batched(s) else [s] * count for s in seeds]
     rows = []
-    with _torch.outside_transforms():
+    with pytorch.outside_transforms():
         for row, values in enumerate(zip(*columns, strict=True)):
             more = again or row + 1 < count
             if (inner := _batched_among(values)) is None:
@@ -68,14 +68,14 @@ def _first_of(node: Any) -> tuple[Any, bool]:
     first = node
     while first.level > 0:
         first = first.next_functions[0][0]
-    return first, first is node or _torch.will_run(first)
+    return first, first is node or pytorch.will_run(first)
 
 
 class _Pass:
     """What a backward pass carries from one level to the next, on the gradient of their token."""
 
     def __init__(self, node: Any, seeds: Gradients) -> None:
-        self.watched = node.graph.watched(node.level, _torch.inputs_of_pass())
+        self.watched = node.graph.watched(node.level, pytorch.inputs_of_pass())
         self.seeds: list[Gradients] = []
         self.rows: dict[int, Any] = {}
         self.model = _batched_among(seeds) if self.watched else None
@@ -116,16 +116,16 @@ def apply(node: Any, *seeds: Any) -> Any:
     else:
         return None, *_sweep_at_once(node, seeds)
     if token is None:
-        token = _torch.empty((), (), torch.float32).zero_()
+        token = pytorch.empty((), (), torch.float32).zero_()
         vars(token)["backward_pass"] = _Pass(node, seeds)
     gradients = token.backward_pass.run(node, seeds)
     return (None, token, *gradients) if level > 0 else (None, *gradients)
 
 
 def _note_hooks(node: Any, output: Tensor) -> None:
-    node.graph.note_hooks(node.level, output, _torch.adopt_hooks(node, output))
+    node.graph.note_hooks(node.level, output, pytorch.adopt_hooks(node, output))
 
 
 def make_node(forward: Callable[..., Any]) -> Any:
     """The function that adds a node for the next level of a part of a tape."""
-    return _torch.define_function(Finegrad, forward, apply, _note_hooks)
+    return pytorch.define_function(Finegrad, forward, apply, _note_hooks)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from finegrad._export_fallback import add_operation
-from finegrad._export_listing import DEVICE, Listing, Name, Refusal, Statement, find
-from finegrad._export_module import Draft, runtime
+from finegrad._export.fallback import add_operation
+from finegrad._export.listing import DEVICE, Listing, Name, Refusal, Statement, find
+from finegrad._export.module import Draft, runtime
 
 __all__ = ["Refusal", "add_listing", "program_module"]
 

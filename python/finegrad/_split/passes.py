@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from finegrad import _native
-from finegrad._jit import Jitted, undecorated
+from finegrad._jit.decorator import Jitted, undecorated
 from finegrad._native import Saved
-from finegrad._split_graph import Graph
-from finegrad._split_names import Found, find_names
-from finegrad._split_values import argument_names
+from finegrad._split.graph import Graph
+from finegrad._split.names import Found, find_names
+from finegrad._split.values import argument_names
 
 Gradients = tuple[Any, ...]
 

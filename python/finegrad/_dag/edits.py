@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, increment_version
 from torch.optim import Optimizer
 
-from finegrad import _dag_optimizers
-from finegrad._dag_optimizers import moved
+from finegrad._dag import optimizers
+from finegrad._dag.optimizers import moved
 from finegrad._native import Wiring
 
 if TYPE_CHECKING:
-    from finegrad._dag import DagNet
+    from finegrad._dag.module import DagNet
 
 Values = Tensor | Sequence[float] | float
 WIRING_KEYS = ("wiring_sizes", "wiring_edges", "wiring_functions", "wiring_response")
@@ -189,10 +189,10 @@ def apply(
         grad = None if parameter.grad is None else moved(parameter.grad, origins)
         changes.append((parameter, origins, moved(parameter, origins, new), grad))
     for parameter, origins, values, grad in changes:
-        _dag_optimizers.note_edit(parameter, origins, optimizer)
+        optimizers.note_edit(parameter, origins, optimizer)
         _replace(parameter, values, grad)
     if optimizer is not None:
-        _dag_optimizers.catch_up(optimizer)
+        optimizers.catch_up(optimizer)
     if net.labels is not None:
         net.labels = tuple(None if old < 0 else net.labels[old] for old in both[1].tolist())
     net._wiring = wiring
@@ -235,7 +235,7 @@ def load_wiring(
     for parameter, size in zip(
         _own_parameters("load_state_dict", net), sizes.values(), strict=True
     ):
-        _dag_optimizers.forget_edits(parameter)
+        optimizers.forget_edits(parameter)
         _replace(parameter, parameter.new_zeros(size), None)
     net._wiring, net.labels = wiring, None
     return rest

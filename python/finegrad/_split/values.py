@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegrad import _split_trees as trees
-from finegrad import _torch
-from finegrad._split_trees import LEAF, Substitution, Tree
+from finegrad._call import pytorch
+from finegrad._split import trees
+from finegrad._split.trees import LEAF, Substitution, Tree
 
 # None for the usual ones, which need no tree: one tensor as a result, and flat arguments.
 Structure = Tree | None
@@ -178,4 +178,4 @@ def _fitted(step: str, position: int, seed: Any, kind: Kind) -> Tensor | None:
         )
     if type(seed) is Tensor and seed.dtype is dtype and not (seed.is_sparse or seed.is_neg()):
         return seed
-    return _torch.plain_gradient(seed).to(dtype)
+    return pytorch.plain_gradient(seed).to(dtype)

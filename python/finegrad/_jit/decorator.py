@@ -13,7 +13,7 @@ from typing import Any, TypeVar, overload
 from torch import nn
 from torch.compiler import is_compiling
 
-from finegrad._check import checked_call
+from finegrad._jit.check import checked_call
 from finegrad._native import Runner
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from finegrad._encoding import EncodedInputs, decode, encode
+from finegrad._call.encoding import EncodedInputs, decode, encode
 
 __all__ = ["EncodedInputs", "Module", "Parameter", "Tensor", "Variable", "decode", "encode"]
 
@@ -37,7 +37,7 @@ _Tensor: Any = Tensor
 _engine: Any = Variable._execution_engine
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
-OWN_FOLDER = os.path.dirname(__file__) + os.sep
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 exchange_api = _Tensor.__dlpack_c_exchange_api__
 tensor = torch.tensor

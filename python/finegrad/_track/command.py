@@ -12,7 +12,9 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
-from finegrad import _native, _track, _track_torch
+from finegrad import _native
+from finegrad._track import pytorch
+from finegrad._track.recording import Log, Recording
 
 _FORMATS = (".html", ".json", ".csv")
 
@@ -29,24 +31,24 @@ class _Watch:
         self._options = options
         self._entry = sys._getframe(1)
         self._steps = 0
-        self._first: _track.Recording | None = None
-        self._recording: _track.Recording | None = None
+        self._first: Recording | None = None
+        self._recording: Recording | None = None
         self._installed = contextlib.ExitStack()
         self._process = os.getpid()
         self.is_written = False
 
     def __enter__(self) -> _Watch:
         self._begin()
-        self._is_innermost = self._installed.enter_context(_track_torch.watching(self._around_step))
-        _track.Recording.give_way = self._finish
+        self._is_innermost = self._installed.enter_context(pytorch.watching(self._around_step))
+        Recording.give_way = self._finish
         return self
 
     def __exit__(self, *_error: object) -> None:
         self._finish()
         self._installed.close()
 
-    def _begin(self) -> _track.Recording:
-        self._recording = _track.Recording(None, self._options.max_events, self._entry)
+    def _begin(self) -> Recording:
+        self._recording = Recording(None, self._options.max_events, self._entry)
         self._recording.start()
         return self._recording
 
@@ -58,9 +60,9 @@ class _Watch:
         self._steps += 1
         if recording and self._steps == 1:
             recording.stop()
-            self._first, _track.Recording.give_way = recording, None
+            self._first, Recording.give_way = recording, None
             self._begin().adopt(recording)
-            _track.Recording.give_way = self._finish
+            Recording.give_way = self._finish
         elif recording and self._steps > self._options.steps:
             self._finish()
             if self._options.exit:
@@ -72,14 +74,14 @@ class _Watch:
     def _finish(self) -> None:
         recording, self._recording = self._recording, None
         first, self._first = self._first, None
-        _track.Recording.give_way = None
+        Recording.give_way = None
         if recording is None or os.getpid() != self._process:
             return
         recording.stop()
         self._report(first if first and self._steps == 1 else recording)
 
-    def _report(self, recording: _track.Recording) -> None:
-        log = _track.Log._of(recording)
+    def _report(self, recording: Recording) -> None:
+        log = Log._of(recording)
         print(log, file=sys.__stdout__, flush=True)
         if warning := recording.tracker.warning():
             _say(warning.replace("max_events", "--max-events"))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils.checkpoint
 
-from finegrad import _torch
+from finegrad._call import pytorch
 
 _autograd: Any = torch.autograd
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -41,7 +41,7 @@ _ROLES = {
     _autograd.graph._engine_run_backward.__code__: Role.ENGINE,
     _autograd._make_grads.__code__: Role.SEED,
     torch.optim.Optimizer.profile_hook_step(print).__code__: Role.OPTIMIZER,
-    _torch.function_apply.__func__.__code__: Role.FUNCTION,
+    pytorch.function_apply.__func__.__code__: Role.FUNCTION,
 }
 
 
@@ -49,7 +49,7 @@ def role_of(code: CodeType) -> Role:
     file = code.co_filename
     if file == torch.utils.checkpoint.__file__:
         return Role.CHECKPOINT
-    if file.startswith((_torch.FOLDER, _torch.OWN_FOLDER, "<frozen ")):
+    if file.startswith((pytorch.FOLDER, pytorch.OWN_FOLDER, "<frozen ")):
         return _ROLES.get(code, Role.LIBRARY)
     return Role.LIBRARY if file.startswith(_STANDARD) and "-packages" not in file else Role.USER
 

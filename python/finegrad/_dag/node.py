@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from finegrad import _dag_levels, _native, _torch
+from finegrad import _native
+from finegrad._call import pytorch
+from finegrad._dag import levels
 from finegrad._native import Wiring
 
 _C: Any = torch._C
@@ -57,7 +59,7 @@ def _by_levels(wirings: Wiring | list[Wiring], all_units: bool, operands: list[T
     x, *parameters = operands
     members = [wirings] if isinstance(wirings, Wiring) else wirings
     results = [
-        _dag_levels.evaluate(wiring, x, weight, bias, all_units)
+        levels.evaluate(wiring, x, weight, bias, all_units)
         for wiring, weight, bias in zip(members, parameters[::2], parameters[1::2], strict=True)
     ]
     return results[0] if isinstance(wirings, Wiring) else torch.stack(results)
@@ -71,7 +73,7 @@ def _gradients_by_levels(node: Any, operands: Sequence[Tensor], grad: Tensor) ->
         wirings, all_units = node.networks
         result = _by_levels(wirings, all_units, views)
     wanted = [view for view, is_needed in zip(views, needs, strict=True) if is_needed]
-    found = iter(_torch.differentiate((result,), wanted, (grad,), create_graph))
+    found = iter(pytorch.differentiate((result,), wanted, (grad,), create_graph))
     return None, *(next(found) if is_needed else None for is_needed in needs)
 
 
@@ -88,15 +90,15 @@ class DagNet(Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         if not torch.is_grad_enabled():
-            if saved[0].numel() > MANY_VALUES and not _torch.runs_every_node():
-                needs = False, *(n and _torch.will_use(ctx, i) for i, n in enumerate(needs[1:]))
+            if saved[0].numel() > MANY_VALUES and not pytorch.runs_every_node():
+                needs = False, *(n and pytorch.will_use(ctx, i) for i, n in enumerate(needs[1:]))
             if (gradients := ctx.evaluation.backward(saved, grads[0], needs)) is not None:
                 return gradients
         return _gradients_by_levels(ctx, saved[1:], grads[0])
 
 
 _native.set_dag_node(
-    _torch.base_apply.__get__(None, DagNet),
+    pytorch.base_apply.__get__(None, DagNet),
     (_C._are_functorch_transforms_active, _C._is_tracing, _C._len_torch_dispatch_stack),
-    _torch.FORWARD_LEVEL,
+    pytorch.FORWARD_LEVEL,
 )

@@ -7,12 +7,13 @@ import functools
 import torch
 from torch import UntypedStorage
 
-from finegrad import _native, _offload_torch, _track_torch
+from finegrad import _native
+from finegrad._track import pytorch, storage_access
 
 
 def _room_for(size: int, device: torch.device | str) -> torch.Tensor:
     """A tracker sees it made, so that its memory curve shows the return."""
-    with _track_torch.watched():
+    with pytorch.watched():
         return torch.empty(size, dtype=torch.uint8, device=device)
 
 
@@ -23,7 +24,7 @@ class Cargo:
         self.storage: UntypedStorage | None = storage
 
     def is_unshared(self) -> bool:
-        return _offload_torch.is_only_holder(self) and _offload_torch.can_leave(self.present())
+        return storage_access.is_only_holder(self) and storage_access.can_leave(self.present())
 
     def present(self) -> UntypedStorage:
         if self.storage is None:

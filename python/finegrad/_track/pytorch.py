@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegrad import _native, _offload_torch, _track_lines
+from finegrad import _native
+from finegrad._track import lines, storage_access
 
 _torch: Any = torch
 _C: Any = torch._C
@@ -56,8 +57,8 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-role_of = _uncompiled(_track_lines.role_of)
-describe_line = _uncompiled(_track_lines.describe_line)
+role_of = _uncompiled(lines.role_of)
+describe_line = _uncompiled(lines.describe_line)
 storage_address = _C._storage_address
 use_count = _C._storage_Use_Count
 
@@ -304,7 +305,7 @@ def unwatched(hook: Hook) -> Hook:
     return call
 
 
-could_leave = unwatched(_offload_torch.could_leave)
+could_leave = unwatched(storage_access.could_leave)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from finegrad import _torch
-from finegrad._traits import traits_of
+from finegrad._call import pytorch
+from finegrad._call.traits import traits_of
 
 Device = torch.device
 DType = torch.dtype
@@ -61,11 +61,11 @@ def will_do(device: torch.device) -> bool:
 
 def default_device() -> torch.device | None:
     """The default device, if a call can have it and no other mode is active."""
-    mode = _torch.only_device_mode()
+    mode = pytorch.only_device_mode()
     device = None if mode is None else resolve(mode.device)
     if device is None or not will_do(device):
         return None
-    _torch.FOLLOWED_MODES.add(mode)
+    pytorch.FOLLOWED_MODES.add(mode)
     return device
 
 
@@ -260,7 +260,7 @@ def module_runner(module: Any, device: torch.device) -> Callable[[Sequence[Tenso
     constants = {_identity(buffer) for buffer in module.buffers()}
 
     def run(inputs: Sequence[Tensor]) -> Any:
-        with _torch.DisableAutocast():
+        with pytorch.DisableAutocast():
             arena, *outputs, is_sound = forward(anchor, *map(flat, inputs))
         if is_sound is not None and not is_sound.item():
             return None

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
-from finegrad._export_text import comment_for, tidy
+from finegrad._export.text import comment_for, tidy
 
 
 @functools.cache
 def runtime() -> dict[str, Any]:
-    """The names of `_export_runtime`, made from its text so that none refers to finegrad."""
-    source = importlib.resources.files(__package__).joinpath("_export_runtime.py").read_text()
+    """The names of `runtime.py`, made from its text so that none refers to finegrad."""
+    source = importlib.resources.files(__package__).joinpath("runtime.py").read_text()
     names: dict[str, Any] = {"__name__": "exported", "SOURCE": source}
     exec(source, names)
     return names

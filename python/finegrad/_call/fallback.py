@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegrad._device import DeviceGenerator, on_device
-from finegrad._encoding import EncodedInputs, Sparse, can_hold, decode, encode
-from finegrad._torch import differentiate
-from finegrad._traits import NORMS, SOMETIMES_RANDOM, traits_of
+from finegrad._call.encoding import EncodedInputs, Sparse, can_hold, decode, encode
+from finegrad._call.pytorch import differentiate
+from finegrad._call.traits import NORMS, SOMETIMES_RANDOM, traits_of
+from finegrad._call.transfers import DeviceGenerator, on_device
 
 _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from finegrad._export_fallback import decoded, encoded
-from finegrad._export_graph import add_listing
-from finegrad._export_inputs import Inputs, stand_in, tensors_in
-from finegrad._export_listing import Refusal
-from finegrad._fallback import overlap
+from finegrad._call.fallback import overlap
+from finegrad._export.fallback import decoded, encoded
+from finegrad._export.graph import add_listing
+from finegrad._export.inputs import Inputs, stand_in, tensors_in
+from finegrad._export.listing import Refusal
 from finegrad._native import ExportedCall
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finegrad._export_listing import Refusal
-from finegrad._export_module import Draft
+from finegrad._export.listing import Refusal
+from finegrad._export.module import Draft
 
 _VALUES = (type(None), type(...), bool, int, float, str, slice, range, torch.dtype, torch.Size)
 

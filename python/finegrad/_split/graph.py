@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from finegrad._split_values import has_history
+from finegrad._split.values import has_history
 
 Node = Any
 Gradients = tuple[list[Tensor | None], list[Tensor | None]]

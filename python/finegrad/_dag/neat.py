@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from finegrad._dag import DagNet
+    from finegrad._dag.module import DagNet
 
 # Where neat-python's function differs from the usual one of that name, a DagNet has both.
 _SCALED = ("sigmoid", "tanh", "sin", "gauss", "lelu", "softplus", "exp", "log")

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
-from finegrad import _native, _offload_torch, _track_torch
-from finegrad._offload_cargo import Cargo, FileCargo, PinnedCargo
+from finegrad import _native
+from finegrad._track import pytorch, storage_access
+from finegrad._track.cargoes import Cargo, FileCargo, PinnedCargo
 
 
 def _warn(text: str) -> None:
@@ -26,7 +27,7 @@ class _Saved(NamedTuple):
     tensor: Tensor
     version: int
     ticket: _native.OffloadTicket | None
-    view: _offload_torch.View | None = None
+    view: storage_access.View | None = None
 
 
 class _Hooks:
@@ -45,15 +46,15 @@ class _Hooks:
     def pack(self, tensor: Tensor) -> _Saved:
         ticket, version = self._ticket_for(tensor), tensor._version
         if ticket is not None and ticket.cargo is not None:
-            view = _offload_torch.View.of(tensor)
-            return _Saved(_offload_torch.hollow(tensor), version, ticket, view)
+            view = storage_access.View.of(tensor)
+            return _Saved(storage_access.hollow(tensor), version, ticket, view)
         # A computed tensor may lead to the node that saves it, and that cycle would never be freed.
         return _Saved(tensor if tensor.is_leaf else tensor.detach(), version, ticket)
 
     def _ticket_for(self, tensor: Tensor) -> _native.OffloadTicket | None:
-        storage = _offload_torch.movable_storage(tensor)
+        storage = storage_access.movable_storage(tensor)
         # The tracker saw no save of a tensor whose memory is hidden.
-        if self.process != os.getpid() or (storage is None and not _track_torch.parts_of(tensor)):
+        if self.process != os.getpid() or (storage is None and not pytorch.parts_of(tensor)):
             return None
         is_planned_device = tensor.is_cpu == (self._mover is not None)
         with self.lock:
@@ -119,7 +120,7 @@ class OffloadPlan:
         if self._hooks.process != os.getpid():
             self._hooks = self._new_hooks()
         with contextlib.ExitStack() as stack:
-            if _track_torch.has_user_hooks():
+            if pytorch.has_user_hooks():
                 _warn(
                     "offload: saved-tensor hooks are already set, and they keep every saved "
                     "tensor, so nothing moves. Enter the plan first"
@@ -128,7 +129,7 @@ class OffloadPlan:
                 hooks = self._hooks
                 with hooks.lock:
                     hooks.offloader.restart()
-                stack.enter_context(_track_torch.bystanding(hooks.pack, hooks.unpack))
+                stack.enter_context(pytorch.bystanding(hooks.pack, hooks.unpack))
                 if self._schedule.on_cpu:
                     _native.count_block_reusers(1)
                     stack.callback(_native.count_block_reusers, -1)

@@ -16,10 +16,10 @@ from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from finegrad import _native
-from finegrad._track_cuda import DeviceClock
+from finegrad._track.cuda import DeviceClock
 
 if TYPE_CHECKING:
-    from finegrad._offload import OffloadPlan
+    from finegrad._track.offload import OffloadPlan
 
 T = TypeVar("T", bound=Tensor)
 
@@ -51,9 +51,9 @@ class Recording:
     give_way: ClassVar[Callable[[], None] | None] = None
 
     def __init__(self, model: nn.Module | None, max_events: int, entry: FrameType | None) -> None:
-        from finegrad import _track_torch  # private names, which a later PyTorch may lack
+        from finegrad._track import pytorch  # private names, which a later PyTorch may lack
 
-        _track_torch.claim_key()  # before the clock starts
+        pytorch.claim_key()  # before the clock starts
         self.models: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self.tracker = _native.Tracker(max_events)
         self._model, self._entry = model, entry
@@ -152,7 +152,7 @@ class Log:
         return log
 
     def __enter__(self) -> Log:
-        from finegrad import _track_torch  # private names, which a later PyTorch may lack
+        from finegrad._track import pytorch  # private names, which a later PyTorch may lack
 
         if self._recording is not None:
             raise RuntimeError("track: a log records one block; call finegrad.track again")
@@ -160,7 +160,7 @@ class Log:
         with contextlib.ExitStack() as stack:
             recording.start()
             stack.callback(recording.stop)
-            stack.enter_context(_track_torch.watching(recording.around_step))
+            stack.enter_context(pytorch.watching(recording.around_step))
             self._recording, self._exit = recording, stack.pop_all()
         self._arguments = None, 0
         return self
@@ -223,7 +223,9 @@ class Log:
         to a scratch file in `directory`, or from a CUDA device to pinned memory, and return before
         backward reads them. Raises ValueError, with the least possible, if the budget is too small.
         """
-        from finegrad._offload import OffloadPlan  # it needs the same private names as tracking
+        from finegrad._track.offload import (
+            OffloadPlan,  # it needs the same private names as tracking
+        )
 
         return OffloadPlan(self._report(), budget, directory)
 

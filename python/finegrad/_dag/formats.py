@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from finegrad._dag_edits import listed
+from finegrad._dag.edits import listed
 from finegrad._native import Wiring
 
 if TYPE_CHECKING:
-    from finegrad._dag import DagNet
+    from finegrad._dag.module import DagNet
 
 NODE_ATTRIBUTES = ("bias", "activation", "aggregation", "response")
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from finegrad._encoding import WIDER, Sparse
-from finegrad._export_listing import Refusal
-from finegrad._export_module import Draft, runtime
-from finegrad._fallback import Gradient, Hole, Operation, fill, map_leaves
+from finegrad._call.encoding import WIDER, Sparse
+from finegrad._call.fallback import Gradient, Hole, Operation, fill, map_leaves
+from finegrad._export.listing import Refusal
+from finegrad._export.module import Draft, runtime
 
 Kind = tuple[tuple[int, ...], torch.dtype]
 
 
 def encoded(draft: Draft, tensor: Any, dtype: torch.dtype) -> Any:
-    """As `finegrad._encoding.encode`, for a tensor of `dtype`."""
+    """As `finegrad._call.encoding.encode`, for a tensor of `dtype`."""
     if dtype.is_complex:
         return draft.call(torch.view_as_real, draft.call("resolve_conj", tensor))
     return draft.call("to", tensor, WIDER[dtype]) if dtype in WIDER else tensor
