@@ -1,7 +1,6 @@
 // Trains a conv net on Fashion-MNIST. After each convolution, a custom function runs Frank-Wolfe
 // steps on every feature plane: a plain loop, which `map` spreads over the threads.
 #include <getopt.h>
-#include <zlib.h>
 
 #include <chrono>
 #include <cmath>
@@ -9,6 +8,7 @@
 #include <iostream>
 
 #include "finegrad/finegrad.h"
+#include "idx.h"
 
 namespace fg = finegrad;
 using fg::Tensor;
@@ -77,31 +77,6 @@ Tensor cut_planes(const Tensor& x) {
 
 Tensor class_scores(const Tensor& x) {
   return log_softmax(flatten(adaptive_avg_pool2d(x, {1}), 1), 1);
-}
-
-// The items of a gzipped IDX file of bytes, whose header has the size of each dimension.
-std::vector<uint8_t> read_idx(const std::string& path, const fg::Dims& item_shape) {
-  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(path.c_str(), "rb"), gzclose);
-  if (!file)
-    fg::fail("cannot open ", path, ". On Debian: sudo apt-get install dataset-fashion-mnist");
-  const auto read = [&](size_t count) {
-    std::vector<uint8_t> bytes(count);
-    if (gzfread(bytes.data(), 1, count, file.get()) != count) fg::fail(path, " is truncated");
-    return bytes;
-  };
-  const auto number = [&] {
-    int64_t value = 0;
-    for (const uint8_t byte : read(4)) value = value << 8 | byte;
-    return value;
-  };
-  bool fits = number() == 0x801 + item_shape.size();
-  int64_t total = number();
-  for (const int64_t size : item_shape) {
-    fits = fits && number() == size;
-    total *= size;
-  }
-  if (!fits || total == 0) fg::fail(path, " is not an IDX file of items of shape ", item_shape);
-  return read(total);
 }
 
 class Dataset {
