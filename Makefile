@@ -3,6 +3,7 @@
 
 PYTHON ?= python3
 SEEDS ?= 0 2000
+SECONDS ?= 600
 OPTIONS ?=
 
 BIN := .venv/bin
@@ -12,14 +13,15 @@ BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libd
   libeigen3-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev libbenchmark-dev
 DATA_PACKAGES := dataset-fashion-mnist
 BROWSER_PACKAGES := chromium fonts-dejavu-core
+FUZZ_PACKAGES := clang-19 libclang-rt-19-dev
 # One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
 LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
 CXX_FILES = $(shell find src adapters python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
 # The tests build the stand-in device themselves, so CMake has no command for its files.
 TIDIED = $(filter-out tests/python/devices/%,$(filter %.cpp,$(CXX_FILES)))
 
-.PHONY: build demo test fuzz opinfo bench bench-docs bench-cpp lint format clean packages \
-  gpu gpu-kit bench-libtorch data browser lint-tools configure
+.PHONY: build demo test fuzz random-programs opinfo bench bench-docs bench-cpp lint format \
+  clean packages gpu gpu-kit bench-libtorch data browser lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -39,7 +41,11 @@ gpu:
 gpu-kit:
 	bash scripts/check_gpu.sh --pack
 
-fuzz: build
+fuzz: build .venv/fuzz.installed
+	@bash scripts/install_packages.sh $(FUZZ_PACKAGES)
+	bash tests/fuzz/run.sh $(SECONDS) $(OPTIONS)
+
+random-programs: build
 	$(BIN)/python -m tests.python.random_programs $(SEEDS)
 
 opinfo: build .venv/dev.installed
@@ -111,7 +117,7 @@ $(BIN)/pip: | packages
 	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	touch $@
 
-.venv/dev.installed .venv/bench.installed: .venv/%.installed: requirements/%.txt \
-  .venv/demo.installed
+.venv/dev.installed .venv/bench.installed .venv/fuzz.installed: .venv/%.installed: \
+  requirements/%.txt .venv/demo.installed
 	$(BIN)/pip install -r $<
 	touch $@

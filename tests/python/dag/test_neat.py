@@ -3,6 +3,7 @@
 import codecs
 import copy
 import json
+import random
 
 import neat
 import pytest
@@ -12,6 +13,7 @@ from neat.nn import FeedForwardNetwork
 
 from benchmarks.genomes import configure, evolve
 from finegrad import DagNet
+from tests.fuzz import neat_fuzzer
 
 ACTIVATIONS = list(neat.activations.ActivationFunctionSet().functions)
 AGGREGATIONS = list(neat.aggregations.AggregationFunctionSet().functions)
@@ -248,6 +250,13 @@ def test_a_file_that_is_no_export_is_refused(content, message, tmp_path):
     (tmp_path / "network.json").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         DagNet.from_neat(tmp_path / "network.json")
+
+
+def test_an_export_with_any_value_changed_is_read_faithfully_or_refused():
+    rng, seeds = random.Random(0), neat_fuzzer.seeds()
+    assert all(map(neat_fuzzer.check, seeds))
+    changed = (neat_fuzzer.with_a_value_changed(seeds[0], rng) for _ in range(500))
+    assert set(map(neat_fuzzer.check, changed)) == {True, False}
 
 
 def test_other_objects_are_refused(genome):
