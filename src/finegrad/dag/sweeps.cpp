@@ -124,8 +124,9 @@ class Sweep {
       const int64_t first = own.begin * tiles_ / parts;
       const Room room(values, starts_[m].values, member.wiring->value_rows, tile(first));
       for (int64_t t = first; t < own.end * tiles_ / parts; ++t) {
-        TileSweep<T>(pass_, member, tile(t))
-            .forward(x, room.at(t), results + m * pass_.batch * n_results_);
+        const TileSweep<T> sweep(pass_, member, tile(t));
+        sweep.forward(x, room.at(t), results + m * pass_.batch * n_results_);
+        if (values != nullptr) sweep.defuse_spare_lanes(room.at(t));
       }
     });
   }

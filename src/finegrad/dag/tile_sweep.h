@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "finegrad/dag/sweeps.h"
 #include "finegrad/kernels/rows.h"
@@ -46,6 +47,17 @@ class TileSweep {
     give_out(values, first_result_, wiring_.n_units(), results);
   }
 
+  // For values that a backward pass will read. The lanes past the batch's end get zero gradients,
+  // whose products with an infinite value or slope would add NaN to the sums over all lanes.
+  void defuse_spare_lanes(T* values) const {
+    if (tile_.samples == tile_.lanes) return;
+    const int32_t last_group = wiring_.stages_for(all_units_).back().last_group;
+    for (const Group& group : std::span(wiring_.groups).first(last_group)) {
+      clear_if_huge(row(values, group.row), group.count);
+      if (group.total_row != group.row) clear_if_huge(row(values, group.total_row), group.count);
+    }
+  }
+
   // Without `grad_results`, `grads` is complete already. `values` is only read.
   void backward(T* values, const T* grad_results, T* grads, T* grad_x, T* grad_weight,
                 T* grad_bias) const {
@@ -75,6 +87,15 @@ class TileSweep {
   template <class U>
   U* row(U* tile, int64_t number) const {
     return tile + number * tile_.lanes;
+  }
+
+  // The spare lanes of `count` rows. Huge is enough, as the slope of `inv` is its value squared.
+  void clear_if_huge(T* rows, int64_t count) const {
+    constexpr T kHuge = std::is_same_v<T, float> ? 1e18 : 1e153;
+    for (T* lanes = rows; lanes != row(rows, count); lanes += tile_.lanes) {
+      if (std::abs(lanes[tile_.samples]) < kHuge) continue;
+      std::fill(lanes + tile_.samples, lanes + tile_.lanes, T{0});
+    }
   }
 
   // The inputs' rows are the first, in order.

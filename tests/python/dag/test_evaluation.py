@@ -251,3 +251,19 @@ def test_a_population_gives_the_same_bits_on_any_threads():
         with threads(count):
             results.append(with_gradients(DagNet.population(iter(nets), x), *leaves))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [3, 35])
+@pytest.mark.parametrize("aggregation", ["sum", "product", "max", "median"])
+@pytest.mark.parametrize("activation", ["identity", "exp", "square", "inv"])
+def test_an_infinite_gradient_stays_infinite_at_any_batch_size(
+    activation, aggregation, size, dtype
+):
+    net = DagNet(1, 1, [(0, 1), (1, 2)], activation, aggregation=aggregation, weight=1, dtype=dtype)
+    x = torch.ones(size, 1, dtype=dtype)
+    x[-1] = torch.finfo(dtype).tiny if activation == "inv" else torch.inf
+    net(x).sum().backward()
+    (expected,) = torch.autograd.grad(by_edges(net, x).sum(), net.weight)
+    assert expected[0].isinf()
+    torch.testing.assert_close(net.weight.grad, expected)
