@@ -110,7 +110,9 @@ Json read_header(io::InputFile& file) {
   std::string text(length, ' ');
   file.read(text.data(), length);
   // nlohmann takes a null for the end of its input.
-  if (text.find('\0') != std::string::npos) fail("its header is not JSON: it holds a null byte");
+  if (text.find('\0') != std::string::npos) {
+    fail("its header is not JSON in UTF-8: it holds a null byte, as UTF-16 would");
+  }
   Json header = parse_strictly(text);
   if (!header.is_object()) fail("its header is a JSON ", header.type_name(), ", not an object");
   return header;

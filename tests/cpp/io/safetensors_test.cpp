@@ -17,11 +17,14 @@ class Safetensors : public testing::Test {
   Safetensors() { fs::create_directory(folder); }
   ~Safetensors() override { fs::remove_all(folder); }
 
-  void expect_refused(const std::string& header, size_t data_bytes,
-                      const std::string& cause) const {
+  void write(const std::string& header, const std::string& data) const {
     const uint64_t length = header.size();
     std::ofstream(path).write(reinterpret_cast<const char*>(&length), sizeof length)
-        << header << std::string(data_bytes, '\0');
+        << header << data;
+  }
+  void expect_refused(const std::string& header, size_t data_bytes,
+                      const std::string& cause) const {
+    write(header, std::string(data_bytes, '\0'));
     expect_error([&] { load_safetensors(path); }, cause);
   }
   auto file_count() const { return std::distance(fs::directory_iterator(folder), {}); }
@@ -75,6 +78,20 @@ TEST_F(Safetensors, NamesWhatIsInconsistent) {
   one(entry("a", "[1,1,1,1,1,1,1,1,2]", "[0,8]"), "tensor \"a\"");
   one(entry("a", "[250000000000]", "[0,1000000000000]"), "it is truncated");
   one(entry("a", "[1]", "[0,8]", "\"C64\""), "no dtype for \"C64\"");
+}
+
+TEST_F(Safetensors, ReadsAHeaderTheSameHoweverItsJsonIsWritten) {
+  const std::string plain = '{' + entry("caf\u00e9", "[2]", "[0,2]", "\"U8\"") + '}';
+  const std::string spaced =
+      " {\r\n\t\"caf\\u00E9\" : {\r\n\"data_offsets\": [ 0, 2 ], \"note\": null,\r\n"
+      "\"shape\": [ 2 ], \"dtype\": \"U8\" },\r\n\"__metadata__\": {} }\r\n";
+  for (const std::string& header : {plain, "\xef\xbb\xbf" + plain, spaced}) {
+    write(header, "\r\n");
+    EXPECT_THAT(load_safetensors(path).at("caf\u00e9").values<int32_t>(),
+                testing::ElementsAre(13, 10));
+  }
+  expect_refused(std::string("\xff\xfe{\0}\0", 6), 0, "null byte, as UTF-16 would");
+  expect_refused('{' + entry("caf\xe9", "[0]", "[0,0]") + '}', 0, "ill-formed UTF-8");
 }
 
 TEST_F(Safetensors, NamesAPathThatItCannotUse) {

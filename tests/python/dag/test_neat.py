@@ -1,6 +1,5 @@
 """Networks that neat-python evolved compute the same here, and go back to it trained."""
 
-import codecs
 import copy
 import json
 import random
@@ -199,10 +198,11 @@ def test_a_file_reads_the_same_however_it_was_saved(export, tmp_path):
     export["nodes"].reverse()
     export["connections"][0]["to"] *= 1.0
     export["connections"].append({"from": 0, "to": 0, "weight": 1, "enabled": False})
-    text = json.dumps(export, indent="\t", sort_keys=True).replace("\n", "\r\n")
-    for content in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16")):
-        (tmp_path / "saved.json").write_bytes(content)
-        assert torch.equal(imported(tmp_path / "saved.json")(X), expected)
+    export["metadata"] = {"name": "réseau"}
+    text = json.dumps(export, indent="\t", sort_keys=True, ensure_ascii=False).replace("\n", "\r\n")
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        (tmp_path / "réseau.json").write_bytes(text.encode(encoding))
+        assert torch.equal(imported(tmp_path / "réseau.json")(X), expected)
     assert torch.equal(imported("\ufeff " + text)(X), expected)
 
 
@@ -240,11 +240,12 @@ def test_a_malformed_export_is_refused_with_the_cause(export, damage, message):
         (b"", "network.json is not valid JSON"),
         (b'{"format_version": "1.0", "nod', "line 1 column"),
         (b"\x80\x04pickle", "not valid JSON"),
+        ('{"name": "réseau"}'.encode("cp1252"), "'utf-8' codec can't decode byte 0xe9"),
         (b"[" * 100_000, "not valid JSON"),
         (b'{"nodes": [], "nodes": [1]}', "two values for 'nodes'"),
         (b"[]", "expected an object for the export"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_is_no_export_is_refused(content, message, tmp_path):
     (tmp_path / "network.json").write_bytes(content)
