@@ -1,4 +1,5 @@
 #include "native/split/saved.h"
+
 #include "native/track/track.h"
 
 namespace finegrad::python {
@@ -17,10 +18,27 @@ nb::handle split_values() {
   return module;
 }
 
-void SavedCall::set_weights(nb::handle found) {
-  weights_ = found[0];
-  names_ = found[1];
-  order_ = found[3];
+NamedWeights::NamedWeights(nb::handle found) {
+  const std::span<PyObject* const> fields = items_of(found.ptr());
+  std::tie(tensors, names, links, order) = std::tuple(fields[0], fields[1], fields[2], fields[3]);
+}
+
+bool NamedWeights::describes(const nb::list& weights) const {
+  if (links.is_none() || !std::ranges::equal(items_of(tensors.ptr()), items_of(weights.ptr())))
+    return false;
+  // A link says that `container[key] is value`.
+  return std::ranges::all_of(items_of(links.ptr()), [](PyObject* link) {
+    const std::span<PyObject* const> parts = items_of(link);
+    const nb::object value = nb::steal(PyObject_GetItem(parts[0], parts[1]));
+    if (!value) PyErr_Clear();
+    return value.is(parts[2]);
+  });
+}
+
+void SavedCall::set_weights(const NamedWeights& weights) {
+  weights_ = nb::borrow(weights.tensors);
+  names_ = nb::borrow(weights.names);
+  order_ = nb::borrow(weights.order);
   for (const nb::handle weight : weights_) stamps_.push_back(stamp_of(weight));
 }
 

@@ -1,12 +1,12 @@
 // The forward of split passes. Its `passes` is a `finegrad.Passes`, which it calls for what is
 // rare.
 #include "native/split/split.h"
-#include "native/call/tally.h"
 
 #include <nanobind/stl/string.h>
 
 #include "finegrad/split/programs.h"
 #include "native/call/state.h"
+#include "native/call/tally.h"
 #include "native/replay/runner.h"
 #include "native/split/saved.h"
 
@@ -35,10 +35,20 @@ class OutsideCall {
   std::optional<InPyTorch> in_pytorch_;
 };
 
-// As `_split_values.cut`, which a flat call can do without.
-nb::tuple cut(const nb::tuple& args, const nb::dict& kwargs) {
-  if (!kwargs.empty() || !std::ranges::all_of(items_of(args.ptr()), is_flat))
-    return nb::tuple(split_values().attr("cut")(args, kwargs));
+// A call with new leaves in place of the arguments that require a gradient.
+struct CutCall {
+  nb::object leaves;        // of all arguments, as one list
+  nb::object structures;    // of the arguments; None if each is one leaf
+  nb::object args, kwargs;  // for the body
+  nb::object substitution;  // passes back what the body did to containers; None without any
+};
+
+// As `finegrad._split.values.cut`, which a flat call can do without.
+CutCall cut(const nb::tuple& args, const nb::dict& kwargs) {
+  if (!kwargs.empty() || !std::ranges::all_of(items_of(args.ptr()), is_flat)) {
+    const nb::object parts = split_values().attr("cut")(args, kwargs);
+    return {parts[0], parts[1], parts[2], parts[3], parts[4]};
+  }
   nb::list leaves;
   for (const nb::handle value : args) {
     const bool is_cut = has_history(value.ptr());
@@ -46,7 +56,7 @@ nb::tuple cut(const nb::tuple& args, const nb::dict& kwargs) {
                                        FINEGRAD_NAME("requires_grad_"))
                          : nb::borrow(value));
   }
-  return nb::make_tuple(leaves, nb::none(), nb::tuple(leaves), kwargs, nb::none());
+  return {leaves, nb::none(), nb::tuple(leaves), kwargs, nb::none()};
 }
 
 nb::object call_into(Capture& capture, nb::handle runner, const Invocation& invocation) {
@@ -74,20 +84,6 @@ nb::object take_outputs(const nb::object& result, SavedCall& saved) {
   return outputs;
 }
 
-// `known` is a `_split_names.Found`. Whether it is of these weights, which are still where they
-// were.
-bool is_current(nb::handle known, const nb::list& weights) {
-  const std::span<PyObject* const> fields = items_of(known.ptr());
-  if (fields[2] == Py_None || !std::ranges::equal(items_of(fields[0]), items_of(weights.ptr())))
-    return false;
-  return std::ranges::all_of(items_of(fields[2]), [](PyObject* link) {
-    const std::span<PyObject* const> parts = items_of(link);
-    const nb::object value = nb::steal(PyObject_GetItem(parts[0], parts[1]));
-    if (!value) PyErr_Clear();
-    return value.is(parts[2]);
-  });
-}
-
 // `names` has one for each of `sources`, of which the first `input_count` are the arguments.
 Programs programs_of(Capture& capture, nb::handle outputs, nb::handle sources, nb::handle names,
                      size_t input_count) {
@@ -104,42 +100,44 @@ Programs programs_of(Capture& capture, nb::handle outputs, nb::handle sources, n
 }
 
 nb::object describe(nb::handle passes, Capture& capture, const SavedCall& saved, nb::handle outputs,
-                    const nb::tuple& call) {
-  if (saved.graph) return passes.attr("_describe_graph")(saved.graph, call[1], call[2], call[3]);
+                    const CutCall& call) {
+  if (saved.graph)
+    return passes.attr("_describe_graph")(saved.graph, call.structures, call.args, call.kwargs);
   nb::list used;
   for (const Capture::Taken& taken : capture.imports) used.append(taken.object);
-  const nb::object named = passes.attr("_name_sources")(call[0], used, call[1], call[2], call[3]);
+  const nb::object named =
+      passes.attr("_name_sources")(call.leaves, used, call.structures, call.args, call.kwargs);
   return nb::cast(programs_of(capture, outputs, nb::object(named[0]), nb::object(named[1]),
-                              nb::len(nb::handle(call[0].ptr()))));
+                              nb::len(call.leaves)));
 }
 
 nb::tuple forward(nb::handle passes, const nb::tuple& args, const nb::dict& kwargs) {
   const OutsideCall outside({args.ptr(), kwargs.ptr()});
-  const nb::tuple call = cut(args, kwargs);
-  const nb::object arguments = call[0];
+  const CutCall call = cut(args, kwargs);
   const nb::object jitted = passes.attr(FINEGRAD_NAME("_jitted"));
   const nb::object function = jitted.attr(FINEGRAD_NAME("__wrapped__"));
   const nb::object runner = jitted.attr(FINEGRAD_NAME("_finegrad_runner"));
   Capture capture;
   capture.wants_listing = passes.attr(FINEGRAD_NAME("_programs")).is_none();
   const int64_t objects = tally.objects;
-  nb::object result = call_into(capture, runner, {function, call[2].ptr(), call[3].ptr()});
-  if (!call[4].is_none()) call[4].attr("pass_back")();
+  nb::object result = call_into(capture, runner, {function, call.args.ptr(), call.kwargs.ptr()});
+  if (!call.substitution.is_none()) call.substitution.attr("pass_back")();
 
   SavedCall saved;
-  saved.arguments = call[1];
+  saved.arguments = call.structures;
   const nb::object outputs = take_outputs(result, saved);
   if (capture.is_taken()) {
-    saved.tape = std::make_unique<Tape>(capture, outputs, arguments);
+    saved.tape = std::make_unique<Tape>(capture, outputs, call.leaves);
   } else {
-    saved.graph = nb::module_::import_("finegrad._split.graph").attr("Graph")(outputs, arguments);
+    saved.graph = nb::module_::import_("finegrad._split.graph").attr("Graph")(outputs, call.leaves);
   }
   if (std::ranges::any_of(items_of(outputs.ptr()), has_history))
     result = split_values().attr("without_history")(result, outputs, saved.outputs);
   const nb::list weights = saved.tape ? saved.tape->weights : nb::list(saved.graph.attr("weights"));
   nb::object known = passes.attr(FINEGRAD_NAME("_known"));
-  if (!is_current(known, weights)) known = passes.attr("_name_weights")(weights, call[2], call[3]);
-  saved.set_weights(known);
+  if (!NamedWeights(known).describes(weights))
+    known = passes.attr("_name_weights")(weights, call.args, call.kwargs);
+  saved.set_weights(NamedWeights(known));
 
   if (capture.wants_listing)
     passes.attr("_programs") = describe(passes, capture, saved, outputs, call);
