@@ -1,3 +1,6 @@
+// `Builder::build` is the reading order: it checks the graph, gives each unit a level and a row,
+// lists the links that each row reads, cuts the rows into groups and stages, and turns the links
+// around.
 #include "finegrad/dag/wiring.h"
 
 #include <algorithm>
@@ -191,6 +194,7 @@ class Builder {
 
   // Units of one level and kind may share a group.
   static constexpr int64_t kKinds = kernels::kActivationCount * 32;
+  static_assert(std::size(kernels::kAggregationNames) * 4 <= 32);
   int64_t kind_of(int32_t unit) const {
     return static_cast<int>(graph_.units[unit].activation) * 32 +
            static_cast<int>(aggregation_of(unit)) * 4 + (gain_of(unit) != 1 ? 2 : 0) +

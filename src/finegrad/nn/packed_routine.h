@@ -11,9 +11,9 @@ class PackedRoutine : public Routine {
   void run(std::span<const Array> outputs, std::span<const Array> inputs) const final;
 
  private:
-  // Whether it has no use for the zeros in its outputs.
+  // Whether it writes every element of its outputs, which then need not be cleared.
   virtual bool fills_outputs() const { return false; }
-  // Every array is contiguous, and the outputs hold zeros.
+  // Every array is contiguous, and the outputs hold zeros unless it fills them.
   virtual void run_packed(std::span<const Array> outputs, std::span<const Array> inputs) const = 0;
 };
 
