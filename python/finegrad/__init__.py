@@ -1,5 +1,6 @@
 """Runs fine-grained PyTorch loops, forward and backward, at vectorised speed."""
 
+from finegrad._dag.edits import Origins
 from finegrad._dag.module import DagNet
 from finegrad._explain import Explanation, explain
 from finegrad._export.record import export
@@ -13,6 +14,7 @@ __all__ = [
     "DagNet",
     "Explanation",
     "Log",
+    "Origins",
     "Passes",
     "Saved",
     "SavedTensor",
