@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from finegrad._call import transfers
-from finegrad._dag import edits, formats, neat, node, optimizers
+from finegrad._dag import edits, formats, neat, node, optimizers, pickles
 from finegrad._dag.edits import Origins, Values
 from finegrad._jit.decorator import jit
 from finegrad._native import Wiring, dag_call
@@ -104,7 +104,7 @@ class DagNet(nn.Module):
         optimizers.watch()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        cast(Any, super()).__setstate__(state)
+        cast(Any, super()).__setstate__({**state, "_wiring": pickles.restore(state["_wiring"])})
         optimizers.watch()
 
     def forward(self, x: Tensor, all_units: bool = False) -> Tensor:

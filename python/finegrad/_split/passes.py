@@ -18,6 +18,7 @@ from finegrad._split.values import argument_names
 Gradients = tuple[Any, ...]
 
 _LEFT_OUT: Any = ...
+_FORMAT = 1  # of a pickle
 
 
 class Passes:
@@ -56,9 +57,14 @@ class Passes:
     # A copy starts afresh, as that of a decorated function does.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"function": self._function}
+        return {"format": _FORMAT, "function": self._function}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] != _FORMAT:
+            raise ValueError(
+                f"split: expected a pickle of format {_FORMAT}, got format {state['format']}. "
+                "Load it with the newer finegrad that saved it."
+            )
         self._start(state["function"])
 
     def __repr__(self) -> str:

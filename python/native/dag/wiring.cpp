@@ -197,27 +197,6 @@ Graph graph_in(const nb::dict& state) {
   return dag::graph_in(own);
 }
 
-// A process that is being spawned gets each pickled tensor as shared memory, which must outlive the
-// pickling. These would not, so they go as lists.
-nb::dict pickled(const dag::Network& self) {
-  nb::dict lists;
-  for (const auto [name, tensor] : state_of(self)) {
-    lists[name] = nb::make_tuple(tensor.attr("flatten")().attr("tolist")(), tensor.attr("dtype"),
-                                 nb::tuple(tensor.attr("shape")));
-  }
-  return lists;
-}
-
-void unpickle(dag::Network& self, const nb::dict& lists) {
-  const nb::object make = nb::module_::import_("torch").attr("tensor");
-  nb::dict state;
-  for (const auto [name, parts] : lists) {
-    state[name] = make(parts[0], nb::arg("dtype") = parts[1], nb::arg("device") = "cpu")
-                      .attr("reshape")(parts[2]);
-  }
-  new (&self) dag::Network(graph_in(state));
-}
-
 // `self` if the state has the same graph, so that its plans stay valid.
 nb::object load(nb::handle self, const nb::dict& state) {
   const Graph& own = nb::cast<const dag::Network&>(self).wiring->graph;
@@ -307,8 +286,8 @@ void bind_wiring(nb::module_& module) {
       .def("load", load)
       .def("__deepcopy__", [](nb::handle self, nb::handle /*memo*/) { return nb::borrow(self); })
       .def("state", state_of)
-      .def("__getstate__", pickled)
-      .def("__setstate__", unpickle);
+      .def_static("from_state",
+                  [](const nb::dict& state) { return dag::Network(graph_in(state)); });
 }
 
 }  // namespace finegrad::python

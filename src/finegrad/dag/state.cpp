@@ -66,9 +66,13 @@ NamedTensors state_of(const Graph& graph) {
 
 Graph graph_in(const NamedTensors& state) {
   const auto sizes = entry(state, "wiring_sizes", DType::Int64, {-1}).values<int64_t>();
+  if (!sizes.empty() && sizes[0] > kVersion) {
+    fail<ValueError>(kLoad, ": expected a DagNet's wiring of format ", kVersion, ", got format ",
+                     sizes[0], ". Load it with the newer finegrad that saved it.");
+  }
   if (sizes.size() != 3 || sizes[0] != kVersion) {
-    fail<ValueError>(kLoad, ": expected a DagNet's \"wiring_sizes\" of format ", kVersion,
-                     ". The state is damaged, or comes from a newer finegrad.");
+    fail<ValueError>(kLoad, ": expected a DagNet's \"wiring_sizes\" to be [", kVersion,
+                     ", n_inputs, n_outputs]. The state is damaged.");
   }
   const auto functions = entry(state, "wiring_functions", DType::Int64, {-1, 2}).values<int64_t>();
   const auto responses =

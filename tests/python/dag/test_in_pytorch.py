@@ -211,7 +211,8 @@ def test_the_stored_numbers_of_functions_stay_as_they_are():
 @pytest.mark.parametrize(
     "name, value, message",
     [
-        ("wiring_sizes", torch.tensor([2, 4, 3]), "newer finegrad"),
+        ("wiring_sizes", torch.tensor([2, 4, 3, 0]), "got format 2. Load it with the newer"),
+        ("wiring_sizes", torch.tensor([1, 4]), "The state is damaged"),
         ("wiring_sizes", torch.tensor([1, 3, 3]), "4 inputs and 3 outputs, got one of 3 and 3"),
         ("wiring_edges", torch.tensor([[5, 6], [6, 5]]), "cycle 5 -> 6 -> 5"),
         ("wiring_edges", torch.tensor([[0, 99]]), "out of range"),
