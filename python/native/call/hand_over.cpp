@@ -223,6 +223,10 @@ class Handover {
       }
     }
     if (outputs.empty()) return;
+    // A write-back changes its tensor's history, and the nodes made after it need the old one.
+    for (const Import& import : state_.imports.all()) {
+      if (!written.empty() && import.source && import.source->snapshot) import.source->real.reset();
+    }
     attach(outputs, earlier_results(), watches_, state_.origin, state_.inherited.parent,
            [&](size_t i, nb::object real) {
              if (i >= computed.size()) return write_back(*written[i - computed.size()], real);

@@ -85,6 +85,31 @@ def test_writes_through_overlapping_arguments_reach_every_alias(jit):
 
 
 @like_pytorch
+def test_a_result_from_before_a_write_keeps_the_arguments_old_history(jit):
+    def apart(a, b, c):
+        before, other = a.clone(), c.exp()
+        a[...] = other[:3]
+        return before, other
+
+    def result_after_write(a, b, c):
+        before = b.clone()
+        a[1] = 2
+        return before, a.clone()
+
+    def two_writes(a, b, c):
+        first, second = a * 2, c * 3
+        a[0], c[0] = 1, 1
+        return first, second, a.sin(), c.sin()
+
+    for body in (apart, result_after_write, two_writes):
+        f = jit(body)
+        for parts in [lambda t: (t[:3], t[3:]), lambda t: (t[:3] * 1,) * 2] * ROUNDS:
+            x, y = leaf(6), leaf()
+            arguments = (*parts(x * 1), y * 1)
+            yield [grads(t, x, y, retain_graph=True) for t in (*f(*arguments), *arguments)]
+
+
+@like_pytorch
 def test_an_alias_imported_after_a_write_sees_its_history(jit):
     for with_history in (True, False):
         x, y = leaf(5), leaf()
