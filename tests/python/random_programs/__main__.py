@@ -51,7 +51,7 @@ def shrunk(source, failure, groups):
 
     def fails(candidate):
         found = failures[candidate] = isolated(candidate, [failure.way], groups).failure
-        return found is not None and found.kind == failure.kind
+        return found is not None and found.kind == failure.kind and not found.is_rounding
 
     source = shrink(source, fails)
     return source, failures[source]
@@ -91,7 +91,11 @@ def main():
             tqdm.write(f"# {name}\n{source}\n")
             continue
         verdict = isolated(source, options.ways, options.groups)
-        if failure := verdict.failure:
+        failure = verdict.failure
+        if failure and failure.is_rounding:
+            tally["past the tolerance, by roundings that the program amplifies"] += 1
+            tqdm.write(f"# {name} rounds otherwise under {failure.way}: {failure.kind}")
+        elif failure:
             tally["failed"] += 1
             if not options.no_shrink:
                 source, failure = shrunk(source, failure, options.groups)

@@ -10,6 +10,7 @@ import numpy as np
 import finegrad
 from finegrad._jit.decorator import runner_of
 
+from .rounding import OtherRoundings
 from .run import CALL_GROUPS, load, run, with_saved_copies
 
 PASSES = ["regroup", "rename", "fuse", "batch", "lay_out"]
@@ -29,6 +30,8 @@ class Failure:
     kind: str
     """What stays the same while a program is shrunk."""
     detail: str = ""
+    is_rounding: bool = False
+    """Whether PyTorch's own result moves as far if its ops round otherwise."""
 
     def __str__(self):
         return f"{self.way}: {self.kind}\n{self.detail}"
@@ -92,13 +95,32 @@ class Reference:
         excess = largest(got - expected) - self.tolerance * max(1, self.sizes[key])
         return None if excess <= 0 or excess <= 4 * self.sensitivity(key) else "values"
 
+    @functools.cached_property
+    def rounded_otherwise(self):
+        runs = []
+        for seed in range(6):
+            with OtherRoundings(seed):
+                runs.append(run(self.module, self.function, groups=self.groups))
+        return runs
+
+    def is_rounding(self, key, got):
+        if self.difference(key, got) != "values" or got.dtype.kind != "f":
+            return False
+        expected = self.results[key]
+        moved = max(largest(results[key] - expected) for results in self.rounded_otherwise)
+        half_the_digits = self.rounding**0.5 * max(1, self.sizes[key])
+        return largest(got - expected) <= min(4 * moved, half_the_digits)
+
     def compare(self, way, results):
         for key, expected in self.results.items():
             if difference := self.difference(key, results[key]):
                 call, kind, position = key
                 with np.printoptions(threshold=40, linewidth=100):
                     detail = f"expected {expected!r}\ngot      {results[key]!r}"
-                return Failure(way, f"{kind}: {difference}", f"call {call}, #{position}\n{detail}")
+                wrong = (key for key in self.results if self.difference(key, results[key]))
+                is_rounding = all(self.is_rounding(key, results[key]) for key in wrong)
+                detail = f"call {call}, #{position}\n{detail}"
+                return Failure(way, f"{kind}: {difference}", detail, is_rounding)
         return None
 
 
@@ -135,13 +157,15 @@ def check_way(reference, way):
 
 
 def check(source, ways=WAYS, groups=CALL_GROUPS):
-    """The verdict on the first way that fails, or else on the last."""
+    """The verdict on the first way that fails, a fault before a rounding, or else on the last."""
     try:
         reference = Reference(source, groups)
     except Exception as error:
         return Verdict(rejection=f"{type(error).__name__}: {error}")
+    rounded = None
     for way in ways:
         verdict = check_way(reference, way)
-        if verdict.failure:
-            break
-    return verdict
+        if verdict.failure and not verdict.failure.is_rounding:
+            return verdict
+        rounded = rounded or (verdict if verdict.failure else None)
+    return rounded or verdict

@@ -37,7 +37,14 @@ def program(x, unused, written):
 )
 def test_a_wrong_answer_is_noticed(right, wrong, kind):
     changed = load(PROGRAM.replace(right, wrong))
-    assert Reference(PROGRAM).compare("changed", run(changed, changed.program)).kind == kind
+    failure = Reference(PROGRAM).compare("changed", run(changed, changed.program))
+    assert (failure.kind, failure.is_rounding) == (kind, False)
+
+
+def test_an_amplified_rounding_fails_but_is_named_as_one():
+    source = PROGRAM.replace("x * 2", "((x + 30).tanh() - 1) * 1e6")
+    changed = load(source.replace(".tanh()", ".tanh().sub(2**-53)"))
+    assert Reference(source).compare("changed", run(changed, changed.program)).is_rounding
 
 
 def test_a_seed_always_gives_the_same_program():
