@@ -5,6 +5,8 @@ PYTHON ?= python3
 SEEDS ?= 0 2000
 SECONDS ?= 600
 OPTIONS ?=
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
 
 BIN := .venv/bin
 BUILD := build/dev
@@ -13,6 +15,7 @@ BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libd
   libeigen3-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev libbenchmark-dev
 DATA_PACKAGES := dataset-fashion-mnist
 BROWSER_PACKAGES := chromium fonts-dejavu-core
+SANITIZER_PACKAGES := clang libclang-rt-dev libomp-dev llvm
 FUZZ_PACKAGES := clang-19 libclang-rt-19-dev
 # One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
 LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
@@ -21,7 +24,7 @@ CXX_FILES = $(shell find src adapters python/native tests benchmarks examples -n
 TIDIED = $(filter-out tests/python/devices/%,$(filter %.cpp,$(CXX_FILES)))
 
 .PHONY: build demo test fuzz random-programs opinfo bench bench-docs bench-cpp lint format \
-  clean packages gpu gpu-kit bench-libtorch data browser lint-tools configure
+  asan tsan wheel check-install clean packages gpu gpu-kit bench-libtorch data browser lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -33,6 +36,31 @@ test: configure data browser .venv/dev.installed
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+# With Clang, whose OpenMP runtime tells ThreadSanitizer of its barriers, and unoptimised, since
+# instrumented kernels take an optimiser many minutes.
+asan: SANITIZERS := address,undefined
+tsan: SANITIZERS := thread
+asan tsan: packages
+	@bash scripts/install_packages.sh $(SANITIZER_PACKAGES)
+	cmake -S . -B build/$@ -G Ninja --log-level=WARNING -DFINEGRAD_TESTS=ON \
+	  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-g1 \
+	  -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+	cmake --build build/$@ --target core_tests
+	ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	  TSAN_OPTIONS="allocator_may_return_null=1 ignore_noninstrumented_modules=1" \
+	  setarch --addr-no-randomize ctest --test-dir build/$@ -L core --output-on-failure --no-tests=error
+
+# The wheel holds the libraries that it needs, but for OpenMP's runtime: it shares PyTorch's.
+wheel: .venv/release.installed
+	rm -rf dist build/plain
+	$(BIN)/python -m build --sdist --outdir dist
+	$(BIN)/python -m build --wheel --outdir build/plain
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist \
+	  build/plain/*.whl
+
+check-install: wheel
+	$(BIN)/python -m tests.install --oldest $(OLDEST_PYTHON) --newest $(NEWEST_PYTHON) $(OPTIONS)
 
 # These two install nothing, so that they serve a machine that reaches no registry.
 gpu:
@@ -117,7 +145,6 @@ $(BIN)/pip: | packages
 	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	touch $@
 
-.venv/dev.installed .venv/bench.installed .venv/fuzz.installed: .venv/%.installed: \
-  requirements/%.txt .venv/demo.installed
+.venv/%.installed: requirements/%.txt .venv/demo.installed
 	$(BIN)/pip install -r $<
 	touch $@

@@ -8,6 +8,6 @@ install(DIRECTORY src/finegrad TYPE INCLUDE FILES_MATCHING PATTERN *.h PATTERN *
 install(DIRECTORY adapters/libtorch/finegrad TYPE INCLUDE)  # with its sources
 install(EXPORT finegrad-targets NAMESPACE finegrad:: DESTINATION ${package_dir})
 
-write_basic_package_version_file(finegrad-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(finegrad-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/finegrad-config.cmake cmake/libtorch.cmake
   ${PROJECT_BINARY_DIR}/finegrad-config-version.cmake DESTINATION ${package_dir})

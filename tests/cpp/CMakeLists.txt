@@ -1,6 +1,7 @@
 find_package(GTest CONFIG REQUIRED)
 
-# One program for each folder of the source.
+# One program for each folder of the source. The sanitizers run these, by their label.
+add_custom_target(core_tests)
 file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)
 foreach(folder ${folders})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
@@ -10,6 +11,8 @@ foreach(folder ${folders})
     target_compile_options(${folder}_test PRIVATE -O0)
     target_link_libraries(${folder}_test PRIVATE finegrad GTest::gmock GTest::gtest_main)
     add_test(NAME ${folder} COMMAND ${folder}_test)
+    set_tests_properties(${folder} PROPERTIES LABELS core)
+    add_dependencies(core_tests ${folder}_test)
   endif()
 endforeach()
 

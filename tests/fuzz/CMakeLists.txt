@@ -5,6 +5,8 @@ foreach(name idx safetensors wiring)
   target_compile_options(${name}_fuzzer PRIVATE -O0)
   target_link_libraries(${name}_fuzzer PRIVATE fuzz_replay finegrad)
   add_test(NAME ${name}_fuzzer COMMAND ${name}_fuzzer)
+  set_tests_properties(${name}_fuzzer PROPERTIES LABELS core)
+  add_dependencies(core_tests ${name}_fuzzer)
 endforeach()
 
 find_package(ZLIB REQUIRED)

@@ -16,7 +16,6 @@ declare -A readers=([safetensors]="io/files io/safetensors" [wiring]="dag/graph 
 memory="tensor/dims tensor/layout tensor/pool tensor/storage"
 flags=(-std=c++20 -O1 -gline-tables-only -Isrc -Iexamples -Wno-deprecated-declarations
   "-fsanitize=fuzzer,address,undefined" -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
-  -D__SANITIZE_ADDRESS__ # as GCC would, so that the pool caches nothing
   -fclang-abi-compat=17) # names constrained templates as GCC 12 does
 
 build() {

@@ -16,8 +16,10 @@ constinit thread_local SmallCache small_cache = {};
 namespace {
 
 // A sanitizer only sees misuse of blocks that really go back to the system.
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__)
 constexpr bool kCaching = false;
+#elif defined(__has_feature)
+constexpr bool kCaching = !__has_feature(address_sanitizer);
 #else
 constexpr bool kCaching = true;
 #endif

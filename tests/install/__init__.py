@@ -1,0 +1,1 @@
+"""Installs finegrad as its users do. `make check-install` runs this."""
