@@ -10,7 +10,6 @@ NEWEST_PYTHON ?= python3.14
 
 BIN := .venv/bin
 BUILD := build/dev
-RESULTS := build/bench/results.json
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libdnnl-dev \
   libeigen3-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev libbenchmark-dev
 DATA_PACKAGES := dataset-fashion-mnist
@@ -23,8 +22,8 @@ CXX_FILES = $(shell find src adapters python/native tests benchmarks examples -n
 # The tests build the stand-in device themselves, so CMake has no command for its files.
 TIDIED = $(filter-out tests/python/devices/%,$(filter %.cpp,$(CXX_FILES)))
 
-.PHONY: build demo test fuzz random-programs opinfo bench bench-docs bench-cpp lint format \
-  asan tsan wheel check-install clean packages gpu gpu-kit bench-libtorch data browser lint-tools configure
+.PHONY: build demo test fuzz random-programs opinfo bench bench-docs lint format asan tsan wheel \
+  check-install clean packages gpu gpu-kit data browser lint-tools configure
 
 build: configure
 	cmake --build $(BUILD) --target _native
@@ -79,28 +78,13 @@ random-programs: build
 opinfo: build .venv/dev.installed
 	$(BIN)/python -m tests.python.ops.opinfo
 
-bench: build .venv/bench.installed
-	cmake --build $(BUILD) --target handwritten dagnet_benchmark
-	$(BIN)/python -m benchmarks --full --save $(RESULTS) $(OPTIONS)
-	$(BIN)/python -m benchmarks.report $(RESULTS)
-	$(BIN)/python -m benchmarks.split
-	$(BIN)/python -m benchmarks.export
-	$(BIN)/python -m benchmarks.tracking
-	$(MAKE) bench-libtorch
-	$(BIN)/python -m benchmarks.dagnet
-	$(BIN)/python -m benchmarks.offloading
-	$(BIN)/python -m benchmarks.log_outputs
+bench: build data .venv/bench.installed
+	cmake --build $(BUILD) --target handwritten eager_benchmark libtorch_benchmark dagnet_benchmark \
+	  fashion_mnist
+	$(BIN)/python -m benchmarks.suite $(OPTIONS)
 
 bench-docs: .venv/bench.installed
-	$(BIN)/python -m benchmarks.report $(RESULTS) --publish
-
-bench-cpp: configure
-	cmake --build $(BUILD) --target eager_benchmark
-	$(BUILD)/benchmarks/cpp/eager_benchmark
-
-bench-libtorch: configure
-	cmake --build $(BUILD) --target libtorch_benchmark
-	$(BUILD)/benchmarks/cpp/libtorch_benchmark
+	$(BIN)/python -m benchmarks.report --publish
 
 lint: configure lint-tools
 	@echo clang-format; clang-format-19 --dry-run --Werror $(CXX_FILES)

@@ -131,7 +131,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         help=f"where torch.compile runs; default: those named, or else {', '.join(COMPILED)}",
     )
     add("--limit", type=positive, default=60, metavar="SECONDS", help="for a warm-up; default: 60")
-    add("--save", type=Path, metavar="JSON", help="where to keep results for benchmarks.report")
+    add("--save", type=Path, metavar="JSON", help="where to keep the results")
     options = parser.parse_args(arguments)
 
     options.contenders = options.contenders or list(CONTENDERS if options.full else DEMO_CONTENDERS)

@@ -29,11 +29,11 @@ STYLE = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], INK),
 }
 
-Row = dict[str, float]
-"""Speed-up by contender."""
+SpeedUps = dict[str, float]
+"""By contender."""
 
 
-def rows_of(results: Results, scale: int) -> dict[str, Row]:
+def rows_of(results: Results, scale: int) -> dict[str, SpeedUps]:
     """The workloads with the largest gain first, and then finegrad's means."""
     rows = {}
     for name in results.loop_workloads(scale):
@@ -45,7 +45,7 @@ def rows_of(results: Results, scale: int) -> dict[str, Row]:
     return rows | {"geometric mean": means}
 
 
-def plot(axes: Axes, rows: dict[str, Row]) -> None:
+def plot(axes: Axes, rows: dict[str, SpeedUps]) -> None:
     places = [*range(len(rows) - 1), len(rows) - 0.5]
     handles = []
     for who, (label, colour, shape) in (BARS | MARKS).items():

@@ -1,46 +1,66 @@
-"""Prints the tables and draws the chart of saved results, without measuring again."""
+"""Prints the tables and draws the chart of a saved run, without measuring again."""
 
 import argparse
 import re
+import shutil
 from pathlib import Path
 
-from .results import Results
-from .tables import sections
+from . import features
+from .results import BENCHMARKS, LATEST, ROOT, WORKLOADS, Results, Table, file_of
+from .tables import feature_table, sections
 
-DOCS = Path(__file__).parents[1] / "docs"
-CHART = "speed.svg"
+PUBLISHED = Path("docs/results")
+PAGES = Path("README.md"), Path("docs/performance.md")
+CHART = Path("docs/speed.svg")
 PLACE = re.compile(r"(<!-- measured: (?P<name>.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def fill(page: str, results: Results) -> str:
-    """Puts each section between its marks in the page."""
-    texts = sections(results)
+def texts_of(folder: Path) -> dict[str, str]:
+    """All that a run gives, by the names that mark the places in the pages."""
+    tables = {name: feature_table(Table.load(file_of(name, folder))) for name in features.NAMES}
+    return sections(Results.load(file_of(WORKLOADS, folder))) | tables
+
+
+def fill(page: str, texts: dict[str, str]) -> str:
+    """Puts each text between its marks in the page."""
     return PLACE.sub(lambda m: f"{m[1]}\n{texts[m['name']] or 'Not measured.'}\n\n{m[3]}", page)
 
 
-def main() -> None:
-    from .chart import draw  # the tests use `fill` without matplotlib
+def draw_chart(folder: Path, path: Path) -> None:
+    from .chart import draw  # matplotlib is slow to import, and only this needs it
 
+    draw(Results.load(file_of(WORKLOADS, folder)), path)
+    print(f"The chart is {path}.")
+
+
+def publish(folder: Path, root: Path) -> None:
+    """Puts the run into the pages and the chart of the checkout at `root`, with its files."""
+    texts = texts_of(folder)
+    for page in PAGES:
+        filled = fill((root / page).read_text(encoding="utf-8"), texts)
+        (root / page).write_text(filled, encoding="utf-8")
+    if not folder.samefile(root / PUBLISHED):
+        for name in BENCHMARKS:
+            shutil.copy(file_of(name, folder), root / PUBLISHED)
+    draw_chart(folder, root / CHART)
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", type=Path, help="the JSON file; the chart is put beside it")
-    parser.add_argument(
-        "--publish", action="store_true", help="put the results, tables and chart in docs/"
-    )
-    options = parser.parse_args()
-    if not options.results.is_file():
-        parser.error(f"{options.results} is not a file; `make bench` saves one")
-    results = Results.load(options.results)
+    add = parser.add_argument
+    add("--folder", type=Path, default=LATEST, help="of the run; default: build/bench")
+    add("--publish", action="store_true", help="put the run in the README and the docs")
+    options = parser.parse_args(arguments)
+    if missing := [name for name in BENCHMARKS if not file_of(name, options.folder).is_file()]:
+        remedy = f'make bench OPTIONS="--only {" ".join(missing)}"'
+        parser.error(f"{options.folder} lacks the results of some benchmarks. Run {remedy}")
 
-    for name, text in sections(results).items():
-        if text:
-            print(f"## {name}\n\n{text}\n")
+    for name, text in texts_of(options.folder).items():
+        print(f"## {name}\n\n{text}\n")
     if options.publish:
-        results.save(DOCS / "performance.json")
-        page = DOCS / "performance.md"
-        page.write_text(fill(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    chart = (DOCS if options.publish else options.results.parent) / CHART
-    draw(results, chart)
-    print(f"The chart is {chart}.")
+        publish(options.folder, ROOT)
+    else:
+        draw_chart(options.folder, options.folder / CHART.name)
 
 
 if __name__ == "__main__":

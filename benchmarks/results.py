@@ -1,15 +1,52 @@
-"""What a run of the benchmark found, and its JSON file."""
+"""What the benchmarks found. A run is a folder with a JSON file for each benchmark."""
 
 import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from . import features
+
+ROOT = Path(__file__).parents[1]
+LATEST = ROOT / "build/bench"
+WORKLOADS = "workloads"
+BENCHMARKS = [WORKLOADS, *features.NAMES]
+
 PYTORCH, VECTORISED, EAGER, JIT = "PyTorch", "vectorised", "replay=False", "jit"
 COMPILE, JAX, CPP = "torch.compile", "JAX", "C++"
 LARGE_OPS = "large_mlp"
 """The one workload without a loop. It is reported apart from the rest."""
 OVER_THE_LIMIT, WRONG = "over the limit", "WRONG"
+
+
+Row = dict[str, str]
+"""Cells of Markdown, by their columns' titles."""
+
+
+def file_of(benchmark: str, folder: Path) -> Path:
+    return folder / f"{benchmark}.json"
+
+
+@dataclass
+class Saved:
+    def save(self, path: Path) -> None:
+        """Replaces the file in one move, so that an interruption leaves a whole one."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.part")
+        draft.write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
+        draft.replace(path)
+
+
+@dataclass
+class Table(Saved):
+    """What a feature's benchmark found."""
+
+    rows: list[Row] = field(default_factory=list)
+    is_complete: bool = False
+
+    @staticmethod
+    def load(path: Path) -> "Table":
+        return Table(**json.loads(path.read_text()))
 
 
 @dataclass
@@ -46,7 +83,9 @@ class Measurement:
 
 
 @dataclass
-class Results:
+class Results(Saved):
+    """What the benchmark of the workloads found."""
+
     machine: str
     limit: float
     """The seconds that a warm-up, or a turn, was allowed."""
@@ -72,13 +111,6 @@ class Results:
         """Over PyTorch's loops."""
         loops, other = (self.timed(workload, scale, who) for who in (PYTORCH, contender))
         return loops.seconds / other.seconds if loops and other else None
-
-    def save(self, path: Path) -> None:
-        """Replaces the file in one move, so that an interruption leaves a whole one."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{path.name}.part")
-        draft.write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
-        draft.replace(path)
 
     @staticmethod
     def load(path: Path) -> "Results":

@@ -1,4 +1,4 @@
-"""The Markdown tables of docs/performance.md, from saved results."""
+"""The measured parts of the README and of docs/performance.md, as Markdown."""
 
 import math
 import re
@@ -17,9 +17,11 @@ from .results import (
     VECTORISED,
     Measurement,
     Results,
+    Table,
 )
 
 LONGEST_FAILURE = 110
+README_WORKLOAD = "copy_attention"
 
 
 def number(value: float) -> str:
@@ -37,6 +39,14 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
         return ""
     lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def feature_table(table: Table) -> str:
+    header = list(table.rows[0]) if table.rows else []
+    parts = [markdown(header, [[row[title] for title in header] for row in table.rows])]
+    if not table.is_complete:
+        parts.append("This benchmark failed before its end.")
+    return "\n\n".join(filter(None, parts))
 
 
 def for_each_scale(table: Callable[[Results, int], str], results: Results) -> str:
@@ -239,9 +249,26 @@ def conditions(results: Results) -> str:
     return "\n".join(lines)
 
 
+def headline(results: Results) -> str:
+    """Of the README's example, and of all loops."""
+    loops, jit = (results.timed(README_WORKLOAD, 1, who) for who in (PYTORCH, JIT))
+    ratios = {who: speed_ups(results, 1, who) for who in (JIT, EAGER)}
+    if not (loops and jit and ratios[EAGER]):
+        return ""
+    means = {who: f"{statistics.geometric_mean(found):,.0f}" for who, found in ratios.items()}
+    return (
+        f"Forward and backward, this loop takes **{number(loops.seconds * 1e3)} ms in PyTorch and "
+        f"{number(jit.seconds * 1e3)} ms with the decorator**.\n"
+        f"Over {len(ratios[JIT])} loops as users write them, the geometric mean of the gain is "
+        f"**{means[JIT]}x**, and {means[EAGER]}x without replay\n"
+        "([figures and method](docs/performance.md))."
+    )
+
+
 def sections(results: Results) -> dict[str, str]:
-    """By the names that mark their places in the page. Empty where nothing was measured."""
+    """By the names that mark their places in the pages. Empty where nothing was measured."""
     return {
+        "Headline": headline(results),
         "Conditions": conditions(results),
         "Steps": for_each_scale(steps, results),
         "JAX and C++": for_each_scale(rivals, results),

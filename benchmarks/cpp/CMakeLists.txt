@@ -20,7 +20,7 @@ if(FINEGRAD_LIBTORCH)
   target_link_libraries(libtorch_benchmark PRIVATE finegrad::libtorch)
 endif()
 
-# What benchmarks/dagnet.py runs.
+# What benchmarks/features/dagnet.py runs.
 add_executable(dagnet_benchmark dagnet/main.cpp dagnet/by_hand.cpp)
 set_source_files_properties(dagnet/by_hand.cpp PROPERTIES COMPILE_OPTIONS "${by_hand_options}")
 target_link_libraries(dagnet_benchmark PRIVATE finegrad Eigen3::Eigen OpenMP::OpenMP_CXX)

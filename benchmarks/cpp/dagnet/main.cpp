@@ -54,7 +54,7 @@ struct Contender {
 
 int main(int argc, char** argv) {
   if (argc < 3 + kFanIn * kOutputs || (argc - 3) % kFanIn != 0) {
-    std::cerr << "This is run by `python -m benchmarks.dagnet`.\n";
+    std::cerr << "This is run by benchmarks/features/dagnet.py.\n";
     return 2;
   }
   const double seconds = std::stod(argv[1]);

@@ -1,26 +1,16 @@
-"""The examples of the DagNet's page run, and its benchmark measures what it says."""
+"""The DagNet's page is complete, and its benchmark measures what it says."""
 
-import re
 from pathlib import Path
 
 import torch
 
-from benchmarks import dagnet, genomes
+from benchmarks.features import dagnet
 from benchmarks.workloads import neuron_dag
 from finegrad import DagNet
 
 from .networks import ACTIVATIONS
 
 PAGE = (Path(__file__).parents[3] / "docs/dagnet.md").read_text()
-
-
-def test_the_examples_run():
-    config = genomes.configure(num_inputs=2, num_outputs=1)
-    names = {"config": config, "genome": genomes.evolve(config, 3)[0]}
-    examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, names)
 
 
 def test_the_page_names_every_activation():

@@ -137,7 +137,7 @@ def test_a_forked_process_never_uses_its_parents_file(tmp_path):
 def test_the_process_itself_takes_half_the_memory():
     script = """if True:
         import ctypes, contextlib, torch, finegrad
-        from benchmarks.offloading import status_bytes
+        from benchmarks.features.instruments import status_bytes
         weight = torch.ones(1 << 19, requires_grad=True)
 
         def step():

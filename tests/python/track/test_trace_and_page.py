@@ -16,7 +16,7 @@ from shown_logs import (
 )
 from track_models import named
 
-from benchmarks.log_outputs import long_log
+from benchmarks.features.log_outputs import long_log
 
 ARROWS = """select save.name as a, save.category as b, reuse.name, reuse.category from flow
   join slice save on save.id = slice_out join slice reuse on reuse.id = slice_in"""

@@ -1,22 +1,27 @@
 """The benchmark's tables say what was saved, and the published page has the published results."""
 
+import shutil
+
 import pytest
 
-from benchmarks.report import DOCS, fill
+from benchmarks.report import CHART, PAGES, PUBLISHED, fill, main, publish, texts_of
 from benchmarks.results import (
     COMPILE,
     CPP,
+    EAGER,
     JAX,
     JIT,
     LARGE_OPS,
     OVER_THE_LIMIT,
     PYTORCH,
+    ROOT,
     VECTORISED,
     WRONG,
     Measurement,
     Results,
+    Table,
 )
-from benchmarks.tables import number, sections
+from benchmarks.tables import feature_table, number, sections
 
 
 def timed(workload, contender, ms, scale=1, **others):
@@ -123,15 +128,51 @@ def test_saved_results_load_unchanged(tmp_path):
     assert Results.load(tmp_path / "new" / "results.json") == RESULTS
 
 
+def test_the_headline_is_of_the_readmes_loop_and_the_means():
+    steps = {PYTORCH: 1200, EAGER: 30, JIT: 0.5}
+    results = Results("", 60, [timed("copy_attention", who, ms) for who, ms in steps.items()])
+    headline = sections(results)["Headline"]
+    assert "1,200 ms in PyTorch and 0.500 ms with" in headline
+    assert "**2,400x**, and 40x without replay" in headline
+
+
+def test_a_benchmark_that_failed_says_so_after_the_rows_that_it_has():
+    note = "This benchmark failed before its end."
+    assert feature_table(Table()) == note
+    assert feature_table(Table([{"a": "1"}])) == f"| a |\n| --- |\n| 1 |\n\n{note}"
+
+
 def test_filling_a_page_replaces_only_what_is_marked():
     page = "Before\n<!-- measured: Growth -->\n{}<!-- end -->\nAfter\n"
-    assert fill(page.format("old\n"), RESULTS) == page.format(
-        f"\n{sections(RESULTS)['Growth']}\n\n"
-    )
+    assert fill(page.format("old\n"), {"Growth": "new"}) == page.format("\nnew\n\n")
 
 
-def test_the_published_page_has_every_table_of_the_published_results():
-    page = (DOCS / "performance.md").read_text(encoding="utf-8")
-    results = Results.load(DOCS / "performance.json")
-    assert fill(page, results) == page
-    assert all(text in page for text in sections(results).values())
+def test_the_published_pages_have_each_result_of_the_published_run_once():
+    pages = "".join((ROOT / page).read_text(encoding="utf-8") for page in PAGES)
+    texts = texts_of(ROOT / PUBLISHED)
+    assert fill(pages, texts) == pages
+    assert {name: pages.count(text) for name, text in texts.items()} == dict.fromkeys(texts, 1)
+
+
+def test_publishing_replaces_the_figures_the_files_and_the_chart(tmp_path):
+    run = shutil.copytree(ROOT / PUBLISHED, tmp_path / "run")
+    RESULTS.save(run / "workloads.json")
+    Table([{"Module": "a new row"}], is_complete=True).save(run / "split.json")
+    (tmp_path / PUBLISHED).mkdir(parents=True)
+    for page in PAGES:
+        shutil.copy(ROOT / page, tmp_path / page)
+    publish(run, tmp_path)
+    readme, performance = ((tmp_path / page).read_text(encoding="utf-8") for page in PAGES)
+    assert "Not measured." in readme
+    assert "a test machine" in performance
+    assert "| a new row |" in performance
+    assert texts_of(tmp_path / PUBLISHED) == texts_of(run)
+    assert (tmp_path / CHART).read_text().startswith("<?xml")
+
+
+def test_a_run_that_lacks_a_benchmark_is_refused_with_the_remedy(tmp_path, capsys):
+    run = shutil.copytree(ROOT / PUBLISHED, tmp_path / "run")
+    (run / "split.json").unlink()
+    with pytest.raises(SystemExit):
+        main(["--folder", str(run)])
+    assert 'make bench OPTIONS="--only split"' in capsys.readouterr().err

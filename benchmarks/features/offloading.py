@@ -4,28 +4,26 @@ The plain step and the offloaded one each have a process, and so a heap, of thei
 turns. Memory is the process's peak resident size, less its size at rest.
 """
 
-import argparse
 import contextlib
 import ctypes
 import multiprocessing
-import re
+import os
 import statistics
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import torch
-from torch import nn
 
 import finegrad
 
-from .measure import SETTLE_SECONDS
+from ..measure import SETTLE_SECONDS
+from ..results import Row
+from ..tables import times
+from .instruments import at_most, duration, forget_peak, status_bytes
+from .tracking import transformer
 
 MIB = 2**20
-
-
-def status_bytes(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 class Trainer:
@@ -34,18 +32,14 @@ class Trainer:
     one: "Trainer"
 
     def __init__(self, budget: float | None, layers: int) -> None:
-        torch.manual_seed(0)
-        layer = nn.TransformerEncoderLayer(512, 8, batch_first=True)
-        self.model = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
-        self.tokens = torch.randn(8, 128, 512)
+        self.model, self.tokens = transformer(layers)
         self.plan = contextlib.nullcontext()
         with finegrad.track(self.model) as log:
             self.step()
         if budget is not None:
             self.plan = log.offload(budget)
         ctypes.CDLL(None).malloc_trim(0)
-        self.at_rest = status_bytes("VmRSS")
-        Path("/proc/self/clear_refs").write_text("5")
+        self.at_rest = forget_peak()
         self.step()
         Trainer.one = self
 
@@ -68,41 +62,38 @@ def step() -> tuple[float, list[float]]:
     return Trainer.one.step()
 
 
-def outcome() -> tuple[int, str]:
-    return status_bytes("VmHWM") - Trainer.one.at_rest, repr(Trainer.one.plan)
+def growth() -> int:
+    return status_bytes("VmHWM") - Trainer.one.at_rest
 
 
-def compare(budget: float, layers: int, rounds: int) -> dict[str, float | str]:
+def compare(allocator: str, budget: float, layers: int, rounds: int) -> Row:
     spawn = multiprocessing.get_context("spawn")
     with (
         ProcessPoolExecutor(1, spawn, Trainer, (None, layers)) as plain,
         ProcessPoolExecutor(1, spawn, Trainer, (budget, layers)) as offloaded,
     ):
         turns = [[w.submit(step).result() for w in (plain, offloaded)] for _ in range(rounds)]
-        (plain_bytes, _), (offloaded_bytes, plan) = (
-            worker.submit(outcome).result() for worker in (plain, offloaded)
-        )
+        plain_bytes, offloaded_bytes = (w.submit(growth).result() for w in (plain, offloaded))
     if any(a[1] != b[1] for a, b in turns):
         raise SystemExit("offloading changed a gradient")
+    plain_time, offloaded_time = (statistics.median(turn[i][0] for turn in turns) for i in (0, 1))
+    memory, slowing = (
+        offloaded_bytes / plain_bytes,
+        statistics.median(b[0] / a[0] for a, b in turns),
+    )
     return {
-        "plan": plan,
-        "plain MiB": plain_bytes / MIB,
-        "offloaded MiB": offloaded_bytes / MIB,
-        "memory ratio": offloaded_bytes / plain_bytes,
-        "plain seconds": statistics.median(a[0] for a, _ in turns),
-        "offloaded seconds": statistics.median(b[0] for _, b in turns),
-        "time ratio": statistics.median(b[0] / a[0] for a, b in turns),
+        "Allocator": allocator,
+        "Budget": str(budget),
+        "Plain": f"{plain_bytes / MIB:.0f} MiB, {duration(plain_time)}",
+        "Offloaded": f"{offloaded_bytes / MIB:.0f} MiB, {duration(offloaded_time)}",
+        "Memory": times(memory),
+        "Memory target": at_most(0.5, memory),
+        "Time": times(slowing),
+        "Time target": at_most(1.25, slowing),
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=float, default=0.5, help="bytes, or a share of the peak")
-    parser.add_argument("--layers", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=11)
-    for name, value in compare(**vars(parser.parse_args())).items():
-        print(f"{name:18} {value:{'.2f' if isinstance(value, float) else ''}}")
-
-
-if __name__ == "__main__":
-    main()
+def measure(layers: int = 6, rounds: int = 9) -> Iterator[Row]:
+    yield compare("glibc as it comes", 0.5, layers, rounds)
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # for the processes that start from here on
+    yield compare("`MALLOC_MMAP_THRESHOLD_=65536`", 0.45, layers, rounds)

@@ -1,66 +1,69 @@
-"""Measures DagNet against its targets: `python -m benchmarks.dagnet`."""
+"""DagNet beside a loop by hand, PyTorch and neat-python, and at a million edges."""
 
-import argparse
 import functools
 import multiprocessing
 import random
-import resource
 import statistics
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
 
 import neat
 import torch
 
 from finegrad import DagNet
 
-from . import genomes
-from .workloads import neuron_dag
-from .workloads.neuron_dag import FAN_IN, INPUTS, OUTPUTS
+from .. import genomes
+from ..results import Row
+from ..tables import times
+from ..workloads import neuron_dag
+from ..workloads.neuron_dag import FAN_IN, INPUTS, OUTPUTS
+from .instruments import (
+    BUILD,
+    at_least,
+    at_most,
+    duration,
+    forget_peak,
+    output_of,
+    status_bytes,
+    verdict,
+)
 
-PROGRAM = Path(__file__).parents[1] / "build/dev/benchmarks/cpp/dagnet_benchmark"
+PROGRAM = BUILD / "benchmarks/cpp/dagnet_benchmark"
 TURN_SECONDS = 0.02
 SAMPLES = 256
 
 
-class Row(NamedTuple):
-    what: str
-    rival: str
-    own: str
-    ratio: str = ""
-    target: str = ""
+def row(what: str, own: str, rival: str = "", ratio: str = "", target: str = "") -> Row:
+    return {"Measurement": what, "DagNet": own, "Rival": rival, "Ratio": ratio, "Target": target}
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:,.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.2f} ms"
-
-
-def faster(what: str, rival: float, own: float, least: float | None = None) -> Row:
-    target = "" if least is None else f"{least:g}x: {'met' if rival / own >= least else 'MISSED'}"
-    return Row(what, duration(rival), duration(own), f"{rival / own:,.2f}x faster", target)
+def faster(what: str, rival: float, own: float, least: float) -> Row:
+    ratio = rival / own
+    return row(
+        what, duration(own), duration(rival), f"{times(ratio)} faster", at_least(least, ratio)
+    )
 
 
 def within(what: str, rival: float, own: float, most: float | None = None) -> Row:
-    target = "" if most is None else f"{most:g}x: {'met' if own / rival <= most else 'MISSED'}"
-    return Row(what, duration(rival), duration(own), f"{own / rival:.2f}x the time", target)
+    ratio = own / rival
+    return row(
+        what, duration(own), duration(rival), f"{times(ratio)} the time", at_most(most, ratio)
+    )
 
 
 def in_turns(seconds: float, *steps: Callable[[], object]) -> list[float]:
     """The median time of each. Taking turns exposes all to the same changes in machine speed."""
-    times: list[list[float]] = [[] for _ in steps]
+    taken: list[list[float]] = [[] for _ in steps]
     end = time.perf_counter() + seconds
-    while not times[0] or time.perf_counter() < end:
-        for step, own in zip(steps, times, strict=True):
+    while not taken[0] or time.perf_counter() < end:
+        for step, own in zip(steps, taken, strict=True):
             start = last = time.perf_counter()
             while last < start + TURN_SECONDS:
                 step()
                 before, last = last, time.perf_counter()
                 own.append(last - before)
-    return [statistics.median(own) for own in times]
+    return [statistics.median(own) for own in taken]
 
 
 def all_needed(sources: dict[int, list[int]]) -> dict[int, list[int]]:
@@ -76,13 +79,13 @@ def in_cpp(seconds: float) -> Iterator[Row]:
     for name, wiring in (("random", random_wiring), ("all needed", all_needed(random_wiring))):
         for batch in (1, 32, 1024):
             arguments = [seconds, batch, *(j for reads in wiring.values() for j in reads)]
-            printed = subprocess.check_output([PROGRAM, *map(str, arguments)], text=True)
+            printed = output_of(PROGRAM, *arguments)
             by_hand, one, two, bare = map(float, printed.split())
             what = f"C++, {name}, batch {batch:,}"
-            yield within(f"{what}: by hand", by_hand, one, 1.2)
+            yield within(f"{what}, beside the loop by hand", by_hand, one, 1.2)
             if batch == 1:
-                yield within(f"{what}, without the tape: by hand", by_hand, bare)
-        yield faster(f"{what}: one thread, two", one, two, 1.7)
+                yield within(f"{what}, the same without the tape", by_hand, bare)
+        yield faster(f"{what}, two threads beside one", one, two, 1.7)
 
 
 def in_python(seconds: float) -> Iterator[Row]:
@@ -99,7 +102,9 @@ def in_python(seconds: float) -> Iterator[Row]:
         return torch.autograd.grad(net(x), (x, net.weight, net.bias), seed)
 
     torch.testing.assert_close(own(), loop(), rtol=1e-3, atol=1e-4)
-    yield faster("Python, batch 32: the loop over edges", *in_turns(2 * seconds, loop, own), 400)
+    yield faster(
+        "Python, batch 32, beside the loop over edges", *in_turns(2 * seconds, loop, own), 400
+    )
 
 
 def activate_on(
@@ -126,11 +131,11 @@ def beside_neat(seconds: float) -> Iterator[Row]:
         first = functools.partial(activate, theirs[0]), functools.partial(nets[0], x)
         torch.testing.assert_close(torch.tensor(first[0]()), first[1](), rtol=1e-3, atol=1e-4)
         size = f"{nets[0].n_units} units and {nets[0].n_edges} edges"
-        yield faster(f"Forward, {size}: neat-python", *in_turns(seconds, *first), 200)
-    times = in_turns(
+        yield faster(f"Forward, {size}, beside neat-python", *in_turns(seconds, *first), 200)
+    taken = in_turns(
         seconds, lambda: list(map(activate, theirs)), lambda: DagNet.population(nets, x)
     )
-    yield faster(f"Forward, a population of {len(nets)} such: neat-python", *times, 200)
+    yield faster(f"Forward, a population of {len(nets)} such, beside neat-python", *taken, 200)
 
 
 def million_edges() -> tuple[DagNet, list[list[int]]]:
@@ -144,12 +149,10 @@ def million_edges() -> tuple[DagNet, list[list[int]]]:
 def growth_in_a_step(edges: torch.Tensor, batch: int) -> int:
     """In bytes of resident memory, for a new process that builds the network and runs all of it."""
     DagNet(1, 1, [(0, 1)])(torch.ones(1)).backward()
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    at_rest = forget_peak()
     net = DagNet(INPUTS, OUTPUTS, edges)
     net(torch.ones(batch, INPUTS)).sum().backward()
-    peak = next(row for row in Path("/proc/self/status").read_text().split("\n") if "VmHWM" in row)
-    return int(peak.split()[1]) * 1024 - pages * resource.getpagesize()
+    return status_bytes("VmHWM") - at_rest
 
 
 def at_scale(seconds: float) -> Iterator[Row]:
@@ -157,32 +160,21 @@ def at_scale(seconds: float) -> Iterator[Row]:
     edges = net.edges
     for form, given in (("a tensor", edges), ("a list", listed)):
         (took,) = in_turns(seconds, lambda given=given: DagNet(INPUTS, OUTPUTS, given))
-        target = f"1 s: {'met' if took < 1 else 'MISSED'}"
-        yield Row(f"Build a million edges from {form}", "", duration(took), "", target)
+        target = verdict("1 s", took < 1)
+        yield row(f"Build a million edges from {form}", duration(took), target=target)
     (took,) = in_turns(seconds, lambda: net.remove_edges(torch.arange(net.n_edges) % 1000 == 0))
-    yield Row("Remove a thousand of them", "", duration(took))
+    yield row("Remove a thousand of them", duration(took))
     for batch in (32, 256):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             growth = pool.submit(growth_in_a_step, edges, batch).result()
-        sizes = f"{net.n_units * batch * 4 / 1e6:,.0f} MB of values"
-        yield Row(f"Memory of a build and a step, batch {batch}", sizes, f"{growth / 1e6:,.0f} MB")
+        values = f"{net.n_units * batch * 4 / 1e6:,.0f} MB of values"
+        yield row(
+            f"Memory to build and run them, batch {batch} ({values})", f"{growth / 1e6:,.0f} MB"
+        )
 
 
-PARTS = {"cpp": in_cpp, "python": in_python, "neat": beside_neat, "scale": at_scale}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PARTS, action="append", help="the parts to measure")
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each comparison")
-    options = parser.parse_args()
+def measure(seconds: float = 1.5) -> Iterator[Row]:
+    """`seconds` is for each comparison."""
     torch.set_num_threads(1)
-    layout = "{:<56}{:>18}{:>12}{:>19}  {}"
-    print(layout.format("Measurement: rival", "Rival", "DagNet", "Ratio", "Target"))
-    for part in options.only or PARTS:
-        for row in PARTS[part](options.seconds):
-            print(layout.format(*row), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    for part in in_cpp, in_python, beside_neat, at_scale:
+        yield from part(seconds)

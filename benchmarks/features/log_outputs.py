@@ -1,18 +1,19 @@
 """How long each output of a log of a million events takes to make, and how large it is."""
 
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 
 import finegrad
-from finegrad._track.recording import Log
+
+from ..results import Row
+from .instruments import duration, seconds
 
 
-def long_log() -> Log:
+def long_log() -> finegrad.Log:
     """Of a small recurrence over many sequences. Each turn is over forty events."""
     weight = torch.full((16,), 0.5, requires_grad=True)
     with finegrad.track() as log:
@@ -25,23 +26,19 @@ def long_log() -> Log:
     return log
 
 
-def seconds(work: Callable[[], object]) -> str:
-    began = time.perf_counter()
-    work()
-    return f"{time.perf_counter() - began:5.2f} s"
+def row(output: str, taken: float, size: str = "") -> Row:
+    return {"Output": output, "Time to make": duration(taken), "Size": size}
 
 
-def main() -> None:
+def measure() -> Iterator[Row]:
     log = long_log()
-    print(f"analysis  {seconds(log._report)}  {log._report().events} events")
-    print(f"table     {seconds(log.__str__)}  {len(str(log).splitlines())} lines")
+    yield row(
+        "The analysis that all share", seconds(log._report), f"{log._report().events:,} events"
+    )
+    yield row("The table", seconds(log.__str__), f"{len(str(log).splitlines())} lines")
     with tempfile.TemporaryDirectory() as folder:
-        for extension in (".json", ".csv", ".html"):
+        for extension in (".html", ".json", ".csv"):
             path = Path(folder, f"log{extension}")
             taken = seconds(partial(log.save, path))
-            print(f"{extension:9} {taken}  {path.stat().st_size / 1e6:.0f} MB")
-    print(f"offload   {seconds(partial(log.offload, 0.5))}")
-
-
-if __name__ == "__main__":
-    main()
+            yield row(f"`{extension}`", taken, f"{path.stat().st_size / 1e6:.0f} MB")
+    yield row("A plan to offload half", seconds(partial(log.offload, 0.5)))

@@ -1,7 +1,6 @@
-"""Times split passes beside PyTorch's autograd: python -m benchmarks.split"""
+"""Split passes beside PyTorch's autograd."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,16 +8,21 @@ from torch import nn
 
 import finegrad
 
+from ..results import Row
+from ..tables import times
+from .instruments import at_least, duration, seconds
+
 ROUNDS, ROUND_SECONDS = 15, 0.02
 SIZES = (16, 64, 256, 1024, 2048)
 
 
-def cases() -> Iterator[tuple[str, nn.Module, tuple[int, int]]]:
+def cases() -> Iterator[tuple[str, nn.Module, tuple[int, int], float]]:
+    """Each with the shape of its input, and the speed-up that it is to reach."""
     for size in SIZES:
         for batch in sorted({1, 32, min(size, 1024)}):
-            yield f"Linear {size} x {size}, batch {batch}", nn.Linear(size, size), (batch, size)
+            yield f"Linear {size} x {size}, batch {batch}", nn.Linear(size, size), (batch, size), 1
     mlp = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 2))
-    yield "MLP 16-64-2, batch 256", mlp, (256, 16)
+    yield "MLP 16-64-2, batch 256", mlp, (256, 16), 2
 
 
 def steps(module: nn.Module, shape: tuple[int, int]) -> list[Callable[[], list[torch.Tensor]]]:
@@ -39,26 +43,18 @@ def steps(module: nn.Module, shape: tuple[int, int]) -> list[Callable[[], list[t
     return [lambda: list(torch.autograd.grad(module(x), leaves, seed)), at_once, in_halves]
 
 
-def seconds(step: Callable[[], object], count: int) -> float:
-    start = time.perf_counter()
-    for _ in range(count):
-        step()
-    return (time.perf_counter() - start) / count
-
-
-def main() -> None:
-    print("| Forward and backward | Autograd, µs | `backward` | In halves |")
-    print("| --- | --- | --- | --- |")
-    for name, module, shape in cases():
+def measure() -> Iterator[Row]:
+    for name, module, shape, target in cases():
         contenders = steps(module, shape)
         for step in contenders:
             torch.testing.assert_close(step(), contenders[0](), rtol=1e-3, atol=1e-3)
         count = max(1, round(ROUND_SECONDS / seconds(contenders[0], 3)))
         rounds = [[seconds(step, count) for step in contenders] for _ in range(ROUNDS)]
-        autograd = statistics.median(times[0] for times in rounds)
-        ratios = [statistics.median(times[0] / times[i] for times in rounds) for i in (1, 2)]
-        print(f"| {name} | {autograd * 1e6:,.0f} | {ratios[0]:.2f}x | {ratios[1]:.2f}x |")
-
-
-if __name__ == "__main__":
-    main()
+        at_once, in_halves = (statistics.median(r[0] / r[i] for r in rounds) for i in (1, 2))
+        yield {
+            "Module": name,
+            "Autograd": duration(statistics.median(r[0] for r in rounds)),
+            "Speed-up of `backward`": times(at_once),
+            "Speed-up in halves": times(in_halves),
+            "Target": at_least(target, min(at_once, in_halves)),
+        }
