@@ -35,8 +35,7 @@ Tensor solve_triangular(In a, In b, bool upper) {
 // The rows of the transpose's inverse are its columns, so this needs no copy.
 Tensor inverse_by_columns(In a) {
   if (a.rank() < 2) return {};
-  const Tensor columns = inverse(transpose(a, -2, -1));
-  return relabel(columns, transpose(columns, -2, -1).layout());
+  return relabel_transposed(inverse(transpose(a, -2, -1)), -2, -1);
 }
 
 Tensor cholesky_factor(In a, bool upper) {

@@ -60,14 +60,11 @@ std::vector<Ref<Node>> ReplayedBackward::unfold(Node& hub) const {
   return image_.rebuild(sources, restore(saved));
 }
 
-ReplayedBackward::Rebuilt ReplayedBackward::rebuild(const FunctionContext& context,
-                                                    std::span<const Ref<Storage>> values) const {
-  Rebuilt tape;
-  for (size_t i = 0; i < input_layouts_.size(); ++i) {
-    const Edge& edge = context.edges[i];
-    tape.sources.push_back(
-        relay_node(input_layouts_[i], edge.node->dtype, modes.grad_enabled ? edge : Edge{}));
-  }
+RebuiltTape ReplayedBackward::rebuild(const FunctionContext& context,
+                                      std::span<const Ref<Storage>> values) const {
+  RebuiltTape tape;
+  for (size_t i = 0; i < input_layouts_.size(); ++i)
+    tape.sources.push_back(source_for(context, i, input_layouts_[i]));
   for (const Ref<Node>& node : image_.rebuild(tape.sources, values))
     tape.outputs.push_back(without_values({node, Layout::contiguous({node->size})}));
   return tape;
@@ -75,17 +72,7 @@ ReplayedBackward::Rebuilt ReplayedBackward::rebuild(const FunctionContext& conte
 
 Tensors ReplayedBackward::sweep(const FunctionContext& context, std::span<const Tensor> seeds,
                                 std::span<const Ref<Storage>> values) const {
-  const Rebuilt tape = rebuild(context, values);
-  std::vector<Ref<Node>> asked;
-  for (size_t i = 0; i < tape.sources.size(); ++i) {
-    if (context.needs_grad[i]) asked.push_back(tape.sources[i]);
-  }
-  Tensors found = leaf_gradients(tape.outputs, asked, seeds, {.create_graph = modes.grad_enabled});
-  Tensors gradients(tape.sources.size());
-  for (size_t i = 0, next = 0; i < gradients.size(); ++i) {
-    if (context.needs_grad[i]) gradients[i] = std::move(found[next++]);
-  }
-  return gradients;
+  return rebuild(context, values).sweep(context, seeds);
 }
 
 Tensors ReplayedBackward::copies_of(std::span<const Tensor> seeds) {

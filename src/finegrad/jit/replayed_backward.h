@@ -9,6 +9,7 @@
 
 #include "finegrad/autograd/components.h"
 #include "finegrad/jit/program_run.h"
+#include "finegrad/jit/rebuilt_tape.h"
 #include "finegrad/jit/tape_image.h"
 #include "finegrad/ops/function.h"
 #include "finegrad/plan/compile.h"
@@ -69,12 +70,6 @@ class ReplayedBackward final : public Function {
     std::vector<size_t> unread;  // saved tensors
     bool may_miss = false;       // the second half then sweeps, for which it needs everything
   };
-  // The eager tape, with a node in the place of each input.
-  struct Rebuilt {
-    Tensors outputs;
-    std::vector<Ref<Node>> sources;
-  };
-
   // Null if there are too many choices.
   template <class P>
   static P* plan_for(std::map<std::vector<bool>, P>& plans, const FunctionContext& context,
@@ -95,7 +90,7 @@ class ReplayedBackward final : public Function {
                                    plan::Request& request);
   Guard watch(const std::function<void()>& sweep) const;
   Tensors gradients_of(ProgramRun& run, const std::vector<bool>& reached) const;
-  Rebuilt rebuild(const FunctionContext& context, std::span<const Ref<Storage>> values) const;
+  RebuiltTape rebuild(const FunctionContext& context, std::span<const Ref<Storage>> values) const;
 
   std::optional<Tensors> replay_halves(const Halves& plan, const FunctionContext& context,
                                        Postponed& rest);

@@ -80,7 +80,7 @@ Tensors ReplayedBackward::trace_halves(Halves& plan, const FunctionContext& cont
   bool is_exact = true;
   made.guard = watch([&] {
     const Padding padding(options_.has_only_own_derivatives);
-    const Rebuilt tape = rebuild(context, values);
+    const RebuiltTape tape = rebuild(context, values);
     std::vector<Ref<Node>> leaves;
     for (const size_t i : order) leaves.push_back(tape.sources[i]);
     const std::vector<Edge> asked = whole_leaves(leaves);

@@ -4,6 +4,7 @@
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise_backward.h"
+#include "finegrad/ops/memory_order.h"
 #include "finegrad/tensor/error.h"
 #include "finegrad/tensor/observer.h"
 #include "finegrad/tensor/storage_block.h"
@@ -169,13 +170,6 @@ bool computes_in(Op op, DType dtype) {
   if (exponent == -0.5) return unary(Op::Rsqrt, x);
   if (exponent == -1) return unary(Op::Reciprocal, x);
   return {};
-}
-
-Tensor copy_as(const Tensor& x, const Layout& layout, DType dtype) {
-  Tensor result = allocate(layout, dtype);
-  run_copy(result.view(), x.view());
-  if (is_floating(dtype) && records(x)) result.root().node = relay_node(layout, dtype, x.edge());
-  return result;
 }
 
 void where_backward(Backward& b) {

@@ -1,6 +1,7 @@
 // The members of Tensor that are ops.
 #include <ostream>
 
+#include "finegrad/ops/compose.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/index.h"
 #include "finegrad/ops/views.h"
@@ -13,6 +14,11 @@ namespace {
 // A longer tensor prints only the ends of each dimension.
 constexpr int64_t kMostPrinted = 1000;
 constexpr int64_t kAtEachEnd = 3;
+
+void expect_defined(std::string_view op, const Tensor& x) {
+  expect(x.defined(), op, "a tensor with values",
+         "an undefined one, such as a gradient that nothing has reached; test defined() first");
+}
 
 void print(std::ostream& out, const Array& array, int dim, int64_t offset) {
   if (dim == array.layout->rank()) {
@@ -54,6 +60,7 @@ Selection Tensor::operator[](std::initializer_list<Index> indices) const {
 }
 
 Scalar Tensor::scalar() const {
+  expect_defined("item", *this);
   if (numel() != 1) fail("item: expected one element, got a tensor of shape ", shape());
   return Scalar::load(observe(*this).data, dtype());
 }
@@ -62,13 +69,8 @@ Tensor::operator bool() const { return scalar().as<bool>(); }
 
 template <Element T>
 std::vector<T> Tensor::values() const {
-  observe(*this);
-  std::vector<T> values;
-  values.reserve(numel());
-  for_each_offset(shape(), strides(), offset(), [&](int64_t at) {
-    values.push_back(Scalar::load(storage().at(at), dtype()).as<T>());
-  });
-  return values;
+  expect_defined("values", *this);
+  return read_elements<T>(observe(*this));
 }
 template std::vector<bool> Tensor::values() const;
 template std::vector<int32_t> Tensor::values() const;

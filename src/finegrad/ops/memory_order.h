@@ -8,6 +8,11 @@
 
 namespace finegrad {
 
+// A copy of `x` that fills a new storage, under a dense `layout` of its shape.
+Tensor copy_as(const Tensor& x, const Layout& layout, DType dtype);
+// A new result with two dimensions swapped. Unlike a view, it is the root's own tensor.
+Tensor relabel_transposed(const Tensor& result, int64_t a, int64_t b);
+
 // Whether the dimensions lie as in a contiguous tensor, with or without gaps.
 bool is_row_major(const Tensor& x);
 // For an op whose result in PyTorch follows any other order by rules of its own.

@@ -9,6 +9,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/fused.h"
 #include "finegrad/ops/index.h"
+#include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
@@ -220,7 +221,7 @@ Tensor cumsum(const Tensor& x, int64_t dim) {
   const OutputSpec spec{rows.shape(), rows.dtype()};
   const Tensor result = run_routine(routine, {&spec, 1}, {&rows, 1})[0];
   if (records(rows)) attach(result, kCumsum, 1, 0).edges()[0] = rows.edge();
-  return contiguous(relabel(result, transpose(result, along, -1).layout()));
+  return contiguous(relabel_transposed(result, along, -1));
 }
 
 Tensor flip(const Tensor& x, const Dims& dims) {

@@ -14,7 +14,7 @@ constexpr int64_t kElementsPerAccess = 4096;
 constexpr int64_t kElementsPerSum = 1024;
 
 // What the whole trace does with a buffer.
-struct Usage {
+struct BufferUse {
   Id last_write = 0;
   Id last_use = 0;
   int64_t accesses = 0;
@@ -65,7 +65,7 @@ class Renamer {
       for (const Access& access : trace_.outputs(instruction))
         usage_[access.buffer].last_write = at;
       for (const Access& access : trace_.all(instruction)) {
-        Usage& usage = usage_[access.buffer];
+        BufferUse& usage = usage_[access.buffer];
         usage.last_use = at;
         ++usage.accesses;
         usage.elements += access.layout->numel;
@@ -133,7 +133,7 @@ class Renamer {
   }
 
   bool worth_following(Id buffer, int64_t elements_per_access = kElementsPerAccess) const {
-    const Usage& usage = usage_[buffer];
+    const BufferUse& usage = usage_[buffer];
     const int64_t size = trace_.buffers[buffer].size;
     return forward_copies_ && !contents_.is_open(buffer) &&
            size <= std::numeric_limits<int32_t>::max() &&
@@ -293,7 +293,7 @@ class Renamer {
   Builder& builder_;
   Graph& graph_ = builder_.graph;
   Contents contents_;
-  std::vector<Usage> usage_;
+  std::vector<BufferUse> usage_;
   std::vector<bool> in_place_;
   std::vector<Operand> operands_;
   IdTable site_ids_;

@@ -2,8 +2,10 @@
 
 #include "finegrad/autograd/grad.h"
 #include "finegrad/jit/padding.h"
+#include "finegrad/jit/rebuilt_tape.h"
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/create.h"
+#include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/record.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/region/lane_run.h"
@@ -28,13 +30,6 @@ std::shared_ptr<const Routine> without_checks(const Path& path, std::vector<Id> 
   const auto straight =
       std::make_shared<Path>(std::move(trace), path.inputs, std::move(outputs), 0);
   return as_routine(std::make_shared<PathTree>(straight, passes), 0);
-}
-
-// A copy without history, in the whole of a new storage.
-Tensor copy_as(const Tensor& x, const Layout& layout) {
-  Tensor copy = allocate(layout, x.dtype());
-  run_copy(copy.view(), x.view());
-  return copy;
 }
 
 }  // namespace
@@ -74,7 +69,7 @@ std::vector<Ref<Storage>> Derivative::saved_values(Way& way, std::span<const Ten
   for (const Id id : way.tape.image.buffers()) {
     const TraceBuffer& buffer = path.trace.buffers[id];
     if (id < inputs.size()) {
-      values.emplace_back(&copy_as(inputs[id], path.inputs[id]).storage());
+      values.emplace_back(&copy_as(inputs[id], path.inputs[id], buffer.dtype).storage());
     } else if (is_computed(path, id)) {
       values.emplace_back(&next++->storage());
     } else {
@@ -85,39 +80,26 @@ std::vector<Ref<Storage>> Derivative::saved_values(Way& way, std::span<const Ten
 }
 
 Tensors Derivative::sweep(const FunctionContext& context, std::span<const Tensor> operands) {
-  const bool create_graph = modes.grad_enabled;
   const size_t count = context.needs_grad.size();
   Way& way = ways_.at(operands[count].item<int64_t>());
   const PathTape& tape = way.tape;
+  RebuiltTape rebuilt{{}, std::vector<Ref<Node>>(count)};
   std::vector<Ref<Node>> sources;
-  std::vector<Ref<Node>> asked;
   for (const size_t input : tape.sources) {
-    const Edge& edge = context.edges[input];
-    sources.push_back(
-        relay_node(way.path->inputs[input], edge.node->dtype, create_graph ? edge : Edge{}));
-    if (context.needs_grad[input]) asked.push_back(sources.back());
+    rebuilt.sources[input] = source_for(context, input, way.path->inputs[input]);
+    sources.push_back(rebuilt.sources[input]);
   }
   Tensors given(context.grads.size());
   for (size_t i = 0, next = count + 1; i < given.size(); ++i) {
     if (context.grads[i].defined()) given[i] = operands[next++];
   }
-  Tensors outputs;
   Tensors seeds;
   for (Ref<Node>& node : tape.image.rebuild(sources, saved_values(way, operands.first(count)))) {
-    // A sweep reads an output's node and shape, never its values.
-    const Placement& place = tape.results[outputs.size()];
-    seeds.push_back(given[tape.outputs[outputs.size()]]);
-    Ref<Storage> nothing = Storage::allocate(node->dtype, 0);
-    outputs.emplace_back(Root::make(std::move(nothing), std::move(node)), place.layout,
-                         place.offset);
+    const Placement& place = tape.results[seeds.size()];
+    rebuilt.outputs.push_back(without_values({std::move(node), place.layout, place.offset}));
+    seeds.push_back(given[tape.outputs[seeds.size()]]);
   }
-  Tensors found = leaf_gradients(outputs, asked, seeds, {.create_graph = create_graph});
-  Tensors gradients(count);
-  Tensor* next = found.data();
-  for (const size_t input : tape.sources) {
-    if (context.needs_grad[input]) gradients[input] = std::move(*next++);
-  }
-  return gradients;
+  return rebuilt.sweep(context, seeds);
 }
 
 Tensors Derivative::record(Sweeps& sweeps, const FunctionContext& context,
@@ -135,7 +117,7 @@ Tensors Derivative::record(Sweeps& sweeps, const FunctionContext& context,
     if (!sweeps.gives[i]) continue;
     const Layout& layout = ways_.begin()->second.path->inputs[i];
     const DType dtype = operands[i].dtype();
-    outputs.push_back(reached[i] ? copy_as(gradients[i], layout)
+    outputs.push_back(reached[i] ? copy_as(gradients[i], layout, dtype)
                                  : Tensor(Root::make(zero_storage(dtype, layout->numel)), layout));
   }
   const int64_t position = std::ranges::find(sweeps.reached, reached) - sweeps.reached.begin();

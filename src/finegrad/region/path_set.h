@@ -33,8 +33,7 @@ class PathSet {
 
   explicit PathSet(const Passes& passes) : passes_(passes) {}
 
-  // A new path is the last of the tree's, and its
-  // position there is its number.
+  // A new path is the last of the tree's, and its position there is its number.
   //
   // False if it does not part from the others at a check. They are then out of date, as when they
   // hold the earlier paths of a region inside this one.
