@@ -145,25 +145,32 @@ int64_t Segment::block_size(int64_t remaining) const {
   return lanes;
 }
 
-const plan::Program* Segment::find(int64_t lanes, const Shared& shared) const {
-  for (const Block* block = latest_.load(); block != nullptr; block = block->earlier) {
+Segment::~Segment() {
+  for (const Block* block = latest_.load(); block != nullptr;)
+    delete std::exchange(block, block->earlier);
+}
+
+const plan::Program* Segment::find(const Block* block, int64_t lanes, const Shared& shared) {
+  for (; block != nullptr; block = block->earlier) {
     if (block->lanes == lanes && (lanes == 1 || block->shared == shared))
       return block->program.get();
   }
   return nullptr;
 }
 
+// Threads that need the same block at once each plan it, and all keep the plan that is done first.
 const plan::Program& Segment::program(int64_t lanes, const Shared& shared) const {
-  if (const plan::Program* known = find(lanes, shared)) return *known;
-  const std::scoped_lock lock(mutex_);
-  if (const plan::Program* known = find(lanes, shared)) return *known;
+  const Block* latest = latest_.load();
+  if (const plan::Program* known = find(latest, lanes, shared)) return *known;
   BlockTrace block(stretch_, buffers_, operands_);
   for (int64_t lane = 0; lane < lanes; ++lane) block.add_lane(lane, lanes, shared);
-  blocks_.push_front({lanes, shared,
-                      plan::compile(std::move(block.trace), std::move(block.request), passes_),
-                      latest_.load()});
-  latest_ = &blocks_.front();
-  return *blocks_.front().program;
+  auto made = std::make_unique<Block>(
+      Block{lanes, shared, plan::compile(std::move(block.trace), std::move(block.request), passes_),
+            latest});
+  while (!latest_.compare_exchange_strong(made->earlier, made.get())) {
+    if (const plan::Program* known = find(made->earlier, lanes, shared)) return *known;
+  }
+  return *made.release()->program;
 }
 
 }  // namespace finegrad::region

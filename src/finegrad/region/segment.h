@@ -2,9 +2,7 @@
 #pragma once
 
 #include <atomic>
-#include <forward_list>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "finegrad/plan/passes.h"
@@ -29,6 +27,9 @@ class Segment {
   };
 
   Segment(Stretch stretch, const Passes& passes);
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
 
   const Stretch& stretch() const { return stretch_; }
   // The inputs and earlier results that it reads or updates.
@@ -49,16 +50,15 @@ class Segment {
     const Block* earlier;
   };
 
-  const plan::Program* find(int64_t lanes, const Shared& shared) const;
+  // In the chain from `block` on.
+  static const plan::Program* find(const Block* block, int64_t lanes, const Shared& shared);
   Stretch stretch_;
   Passes passes_;
   std::vector<Id> buffers_;  // all that it names
   std::vector<Id> operands_;
   int64_t largest_block_ = 1;
 
-  // Readers follow the chain from `latest_` without the lock.
-  mutable std::mutex mutex_;
-  mutable std::forward_list<Block> blocks_;
+  // Owns the chain, which only grows. It has no lock, which a forked child could inherit held.
   mutable std::atomic<const Block*> latest_ = nullptr;
 };
 
