@@ -62,8 +62,8 @@ GuardedRegion::Recorded GuardedRegion::record(const Match& match, const Census& 
                                               bool is_lazy, const RegionRunner::Body& body) {
   const Modes before = modes;
   const int64_t custom_nodes = Regions::custom_nodes;
-  const int64_t attempts = region::paths_attempted() + 1;
   region::PathRecorder recorder(match.inputs);
+  const region::PathWatch inner_paths;
   LazyRecording lazy(is_lazy, census, survey_.guard, match.bindings);
   CensusTaker taker(nullptr, &census);
   Recorded recorded{body(), nullptr, nullptr};
@@ -75,7 +75,7 @@ GuardedRegion::Recorded GuardedRegion::record(const Match& match, const Census& 
     refusal = census_cut_short();
   } else if (!census.covers(*ran)) {
     recorded.unforeseen = ran;
-  } else if (region::paths_attempted() != attempts) {
+  } else if (inner_paths.saw_an_attempt()) {
     recorded.is_outdated = true;
   } else {
     TemplateMaker maker(survey_.guard, match.bindings);

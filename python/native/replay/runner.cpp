@@ -116,10 +116,10 @@ nb::object Runner::run_or_replay(Call& call, const Invocation& invocation) {
 // A plan keeps the paths that its regions had. If this call adds one, the next is recorded.
 nb::object Runner::look_for_paths(Call& call, const Invocation& invocation, Habit& habit,
                                   const PlanCache::Entries& missed) {
-  const int64_t attempts = region::paths_attempted();
+  const region::PathWatch paths;
   const Reason reason = habit.reason;
   nb::object result = invocation.run_in(call);
-  habit.has_looked = region::paths_attempted() == attempts;
+  habit.has_looked = !paths.saw_an_attempt();
   if (habit.has_looked) {
     for (const auto& entry : missed) cache_.count_failed_check(entry);
   } else {
@@ -147,11 +147,11 @@ nb::object Runner::record(Call& call, const Invocation& invocation,
   Census expected = seen ? *seen : Census();
   regions_->add_lines_to(expected);
   cache_.count_attempt(*habit);
-  const int64_t attempts = region::paths_attempted();
+  const region::PathWatch paths;
   GuardedPlan::Recorded recorded = GuardedPlan::record(call, invocation, expected, habit->is_lazy,
                                                        passes_, regions_->may_grow());
   if (recorded.census) shared_->census = habit->census = recorded.census;
-  if (!recorded.plan && region::paths_attempted() != attempts) {
+  if (!recorded.plan && paths.saw_an_attempt()) {
     static const Reason grown = because("a region took a new path, so the next call is recorded");
     cache_.forgive_attempt(*habit);
     return finish_eager(call, std::move(recorded.result), grown);

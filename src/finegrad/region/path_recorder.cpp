@@ -97,7 +97,8 @@ class Detour {
 
 }  // namespace
 
-int64_t paths_attempted() { return attempts; }
+PathWatch::PathWatch() : attempts_before_(attempts) {}
+bool PathWatch::saw_an_attempt() const { return attempts != attempts_before_; }
 
 bool are_apart(std::span<const Tensor> inputs) {
   std::vector<Window> windows;

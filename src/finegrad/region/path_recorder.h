@@ -72,8 +72,15 @@ class PathRecorder {
   Recorder traced_;
 };
 
-// How many paths this thread has set out to record. A trace that was given up while this grew is
-// worth making again.
-int64_t paths_attempted();
+// Tells whether this thread has set out to record a path since its construction. A trace that was
+// given up meanwhile is worth making again.
+class PathWatch {
+ public:
+  PathWatch();
+  bool saw_an_attempt() const;
+
+ private:
+  int64_t attempts_before_;
+};
 
 }  // namespace finegrad::region
