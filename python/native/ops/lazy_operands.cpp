@@ -9,16 +9,6 @@
 namespace finegrad::python {
 namespace {
 
-constexpr std::string_view kArithmetic[] = {"add", "sub", "mul", "div", "truediv", "eq",
-                                            "ne",  "lt",  "le",  "gt",  "ge"};
-
-// Under any of its spellings: `mul`, `mul_`, `__mul__`, `__rmul__`, `__imul__`.
-bool is_arithmetic(std::string_view name) {
-  if (name.starts_with("__")) name.remove_prefix(name[2] == 'r' || name[2] == 'i' ? 3 : 2);
-  return std::ranges::count(kArithmetic, name.substr(0, name.find('_'))) != 0 &&
-         name.find_first_not_of('_', name.find('_')) == std::string_view::npos;
-}
-
 bool is_lazy_int(PyObject* object) { return Py_TYPE(object) == lazy_types[0]; }
 
 // A list or a tuple with `f` of each item; anything else is itself an item.
@@ -80,7 +70,7 @@ LazyOperands::LazyOperands(const NativeOp* op, const Arguments& arguments)
       lift_value();
     } else if (op->name == "tensor" && count_ == 1) {
       replace(0, lift_data(values_[0], argument(arguments, 1, "dtype")));
-    } else if (count_ == 2 && keywords_ == nullptr && is_arithmetic(op->name)) {
+    } else if (count_ == 2 && keywords_ == nullptr && op->is_arithmetic) {
       lift_operand();
     }
   }

@@ -20,7 +20,8 @@ struct Row {
 };
 
 struct NativeOp {
-  std::string name;  // without its module
+  std::string name;    // without its module
+  bool is_arithmetic;  // of two operands, one of which may be a lazy number
   std::vector<Row> rows;
 };
 

@@ -32,11 +32,21 @@ nb::object owner_named(std::string_view prefix) {
   return torch.attr(std::string(prefix).c_str());
 }
 
+constexpr std::string_view kArithmetic[] = {"add", "sub", "mul", "div", "truediv", "eq",
+                                            "ne",  "lt",  "le",  "gt",  "ge"};
+
+// Under any of its spellings: `mul`, `mul_`, `__mul__`, `__rmul__`, `__imul__`.
+bool is_arithmetic(std::string_view name) {
+  if (name.starts_with("__")) name.remove_prefix(name[2] == 'r' || name[2] == 'i' ? 3 : 2);
+  return std::ranges::count(kArithmetic, name.substr(0, name.find('_'))) != 0 &&
+         name.find_first_not_of('_', name.find('_')) == std::string_view::npos;
+}
+
 NativeOp& op_for(nb::handle function, const std::string& name) {
   const auto known = nb::borrow<nb::dict>(positions);
   if (!known.contains(function)) {
     known[function] = ops.size();
-    ops.push_back({name, {}});
+    ops.push_back({name, is_arithmetic(name), {}});
     by_identity.add(function.ptr(), &ops.back());
   }
   return ops[nb::cast<size_t>(known[function])];
