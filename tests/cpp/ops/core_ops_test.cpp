@@ -69,6 +69,12 @@ TEST(Errors, LeaveTheTargetOfAWriteUnchanged) {
   EXPECT_THAT(numbers(x), ElementsAre(0, 0, 0));
 }
 
+TEST(Errors, NameAGradientThatIsReadBeforeAnyHasArrived) {
+  const Tensor w = sample_leaf({1}, 0);
+  expect_error([&] { w.grad().item<double>(); }, "item: expected a tensor with values");
+  expect_error([&] { w.grad().values<double>(); }, "got an undefined one");
+}
+
 TEST(Tensors, PrintAsNestedLists) {
   EXPECT_EQ(testing::PrintToString(grid()), "[[0, 1, 2], [3, 4, 5]]");
 }
