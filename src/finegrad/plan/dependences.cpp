@@ -19,10 +19,31 @@ struct Marks {
   bool operator==(const Marks& other) const = default;
 };
 
+// The marks of a cell's elements, in pages that are made when first touched: a few stores into a
+// huge tensor must not cost memory for all of it.
+class ElementMarks {
+ public:
+  void cover(int64_t size) {
+    size_ = size;
+    pages_.resize((size + kPage - 1) / kPage);
+  }
+  Marks& operator[](size_t index) {
+    std::vector<Marks>& page = pages_[index / kPage];
+    if (page.empty()) page.resize(std::min(size_, kPage));
+    return page[index % kPage];
+  }
+
+ private:
+  static constexpr int64_t kPage = 1024;
+
+  int64_t size_ = 0;
+  std::vector<std::vector<Marks>> pages_;
+};
+
 struct Cell {
   Marks coarse;
   Marks any_fine;  // `write` is a join of them all here
-  std::vector<Marks> elements;
+  ElementMarks elements;
 };
 
 class Finder {
@@ -108,7 +129,7 @@ class Finder {
     Cell& cell = cell_of(place.value);
     wait_for(cell.coarse, touch, true);
     if (!is_fine(place, shifted)) return wait_for(cell.any_fine, touch, false);
-    cell.elements.resize(graph_.values[place.value].size);
+    cell.elements.cover(graph_.values[place.value].size);
     Marks last;
     graph_.pattern(place).for_each([&](int64_t index) {
       const Marks& marks = cell.elements[place.offset + index];
