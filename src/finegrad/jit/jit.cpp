@@ -100,7 +100,14 @@ std::vector<Tensor> PlanCache::call(std::span<const Tensor> arguments, std::stri
   }
   Entry& entry = entries_.front();
   const Flag running(running_);  // a call that the body makes to itself is just part of it
-  if (first) return first_call(entry, arguments, body);
+  if (first) {
+    try {
+      return first_call(entry, arguments, body);
+    } catch (...) {
+      entries_.pop_front();  // only a call that ends shows whether it is safe to record on copies
+      throw;
+    }
+  }
   if (!entry.refusal.empty() || entry.rest-- > 0) {
     reason_ = entry.refusal.empty() ? "its replays keep being abandoned" : entry.refusal;
     return body(arguments);

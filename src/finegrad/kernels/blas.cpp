@@ -45,9 +45,10 @@ void onednn_product(const ProductShape& shape, const Matrix& out, const Matrix& 
                  static_cast<const float*>(b.data), plain_b ? b.row_stride : b.column_stride,
                  add ? 1 : 0, static_cast<float*>(out.data), out.row_stride);
   if (!threaded) omp_set_num_threads(threads);
+  if (status == dnnl_out_of_memory) throw std::bad_alloc();
   if (status != dnnl_success) {
     fail("matmul: oneDNN failed with status ", status, " on a product of ", shape.m, "x", shape.k,
-         " by ", shape.k, "x", shape.n, "; check that there is enough memory");
+         " by ", shape.k, "x", shape.n);
   }
 }
 

@@ -8,7 +8,11 @@ constinit thread_local Recorder* recorder = nullptr;
 
 namespace {
 constinit std::atomic<uint64_t> last_trace = 0;
-}
+
+// An instruction is added after its kernel has run, so throwing would leave a write without its
+// history. The call needs no trace to go on.
+constexpr std::string_view kNoMemory = "memory ran out while it was being recorded";
+}  // namespace
 
 void set_site(uint64_t site) { recorder->set_site(site); }
 
@@ -29,11 +33,11 @@ void Recorder::refuse(std::string_view reason) {
 
 void Recorder::drop(std::string_view reason) {
   if (!refusal_.empty()) return;
-  refusal_ = reason;
   trace_ = {};
+  refusal_ = reason;
 }
 
-void Recorder::declare(Storage& storage, TraceBuffer::Origin origin) {
+void Recorder::declare(Storage& storage, TraceBuffer::Origin origin) try {
   if (!refusal_.empty()) return;
   int64_t index = 0;
   if (origin == TraceBuffer::Origin::Input) {
@@ -45,6 +49,8 @@ void Recorder::declare(Storage& storage, TraceBuffer::Origin origin) {
   storage.trace = number_;
   storage.buffer = static_cast<Id>(trace_.buffers.size());
   trace_.buffers.push_back({origin, storage.dtype, storage.size, index});
+} catch (const std::bad_alloc&) {
+  drop(kNoMemory);
 }
 
 Id Recorder::buffer_of(const Storage& storage) {
@@ -78,7 +84,7 @@ Access Recorder::access(const View& view, const Dims& shape, const View* offsets
 }
 
 void Recorder::add(Instruction instruction, std::span<const Access> outputs,
-                   std::span<const Access> inputs) {
+                   std::span<const Access> inputs) try {
   if (trace_.instructions.size() == kMaxInstructions) {
     drop("its trace is longer than the cap of " + std::to_string(kMaxInstructions) + " ops");
   }
@@ -96,6 +102,8 @@ void Recorder::add(Instruction instruction, std::span<const Access> outputs,
   for (const Access& access : outputs) trace_.accesses.push_back(access);
   for (const Access& access : inputs) trace_.accesses.push_back(access);
   trace_.instructions.push_back(instruction);
+} catch (const std::bad_alloc&) {
+  drop(kNoMemory);
 }
 
 Id Recorder::bound_id(const Bound& bound) {

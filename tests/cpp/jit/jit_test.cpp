@@ -262,6 +262,14 @@ TEST(Jit, StaysEagerWithACapturedTensorOrAWrittenArgument) {
   EXPECT_THAT(writing.reason(), HasSubstr("writes to an argument"));
 }
 
+TEST(Jit, ReturnsAnArgumentsOwnMemoryAfterAFirstCallThatThrew) {
+  auto pick = jit([](const Tensor& x, const Tensor& k) -> Tensor { return x[k]; });
+  const Tensor x = zeros({2});
+  EXPECT_THROW(pick(x, full({}, 2, DType::Int64)), IndexError);
+  pick(x, full({}, 1, DType::Int64)) += 1;
+  EXPECT_EQ(x[1].item<float>(), 1);
+}
+
 TEST(Jit, LetsSeveralForwardsPrecedeTheirBackwards) {
   Jitted<Loop> jitted(recurrence);
   std::vector<std::pair<Arguments, Tensor>> calls;
