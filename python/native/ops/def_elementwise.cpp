@@ -57,9 +57,13 @@ constexpr Spelling kSpellings[] = {
     {Op::BitwiseXor, "", "xor"},
 };
 
-// Binary ops for which PyTorch refuses a number, and ops for which it refuses integers.
-constexpr Op kOnlyTensors[] = {Op::Atan2,   Op::Hypot,      Op::LogAddExp, Op::Maximum,
-                               Op::Minimum, Op::LogicalAnd, Op::LogicalOr, Op::LogicalXor};
+// Binary ops for which PyTorch takes a number. For any other it is left to PyTorch to say.
+constexpr Op kTakeNumbers[] = {Op::Add,         Op::Sub,       Op::Mul,       Op::Div,
+                               Op::FloorDivide, Op::Remainder, Op::Fmod,      Op::Pow,
+                               Op::Xlogy,       Op::Copysign,  Op::Equal,     Op::NotEqual,
+                               Op::Less,        Op::LessEqual, Op::Greater,   Op::GreaterEqual,
+                               Op::BitwiseAnd,  Op::BitwiseOr, Op::BitwiseXor};
+// Ops for which PyTorch refuses integers.
 constexpr Op kOnlyFloats[] = {Op::Frac, Op::Hypot, Op::LogAddExp};
 
 constexpr bool is_among(Op op, std::span<const Op> ops) {
@@ -104,7 +108,7 @@ void def_binary() {
   const Names names = names_of(kOp);
   if constexpr (kOp == Op::ClampMin || kOp == Op::ClampMax) {
     return;
-  } else if constexpr (is_among(kOp, kOnlyTensors)) {
+  } else if constexpr (!is_among(kOp, kTakeNumbers)) {
     def(names.plain, "input, other", [](In x, In y) {
       if constexpr (is_among(kOp, kOnlyFloats)) expect_floating(info(kOp).name, x);
       return apply(kOp, x, y);

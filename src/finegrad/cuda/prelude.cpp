@@ -63,6 +63,7 @@ struct Number {
   friend Number minimum(Number x, Number y) { return where(x > y || y != y, y, x); }
   friend Number sign(Number x) { return x > 0 ? 1 : x < 0 ? -1 : 0; }
   friend Number sigmoid(Number x) { return 1 / (1 + real::exp(-x)); }
+  friend bool isnan(Number x) { return x != x; }
   friend bool isinf(Number x) { return kReal && x == x && x - x != 0; }
   friend Number abs(Number x) { if constexpr (kReal) return real::fabs(x); else return where(x < 0, -x, x); }
   friend Number round(Number x) { if constexpr (kReal) return real::rint(x); else return x; }
@@ -159,11 +160,14 @@ struct Words {
 };
 )cuda";
 
+// All of C's functions of one or two real numbers, so that a row may use any.
 constexpr std::string_view kUnaryMath[] = {
-    "acos",  "acosh", "asin", "asinh", "atan",  "atanh", "ceil",  "cos",  "cosh",
-    "erf",   "erfc",  "exp",  "exp2",  "expm1", "fabs",  "floor", "log",  "log10",
-    "log1p", "log2",  "rint", "sin",   "sinh",  "sqrt",  "tan",   "tanh", "trunc"};
-constexpr std::string_view kBinaryMath[] = {"atan2", "copysign", "fmod", "hypot", "pow"};
+    "acos", "acosh", "asin",  "asinh", "atan",   "atanh",     "cbrt", "ceil",  "cos",
+    "cosh", "erf",   "erfc",  "exp",   "exp2",   "expm1",     "fabs", "floor", "lgamma",
+    "log",  "log10", "log1p", "log2",  "logb",   "nearbyint", "rint", "round", "sin",
+    "sinh", "sqrt",  "tan",   "tanh",  "tgamma", "trunc"};
+constexpr std::string_view kBinaryMath[] = {"atan2", "copysign", "fdim",      "fmax", "fmin",
+                                            "fmod",  "hypot",    "nextafter", "pow",  "remainder"};
 
 // The C library's function of this name, on numbers.
 std::string real_function(const std::string& name, bool is_binary) {

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from finegrad import _native
+
 from .cases import GROUPS, READS
+from .rows import ROWS
 
 
 class Call(NamedTuple):
@@ -56,4 +59,13 @@ def expand(group, reads_values=False):
     ]
 
 
+def default_calls(covered):
+    """For each spelling of a row of the core's table that no case names."""
+    arguments = {row.name: row.arguments for row in ROWS}
+    names = {name for names, _ in _native.op_rows() for name in names} - covered
+    stems = {name: name.partition(".")[2].removesuffix("_") for name in sorted(names)}
+    return [Call(name, arguments[stem], False) for name, stem in stems.items() if stem in arguments]
+
+
 CALLS = [call for group in GROUPS for call in expand(group)] + expand(READS, reads_values=True)
+CALLS += default_calls({call.name for call in CALLS})

@@ -9,7 +9,7 @@ import torch
 import finegrad
 from finegrad import _native
 
-from .calls import CALLS
+from .calls import CALLS, default_calls
 from .harness import Program, check, differentiable
 
 BY_NAME = collections.defaultdict(list)
@@ -89,6 +89,15 @@ def fits(signature, arguments):
 
 def test_every_name_in_the_table_has_a_case():
     assert {name for names, _ in _native.op_rows() for name in names} == set(BY_NAME)
+
+
+@pytest.mark.parametrize("name", ["log1p", "atan2", "isnan", "bitwise_xor"])
+def test_an_elementwise_row_needs_no_case_of_its_own(name):
+    spellings = {f"torch.{name}", f"Tensor.{name}", f"Tensor.{name}_"} & set(BY_NAME)
+    calls = default_calls(set(BY_NAME) - spellings)
+    assert {call.name for call in calls} == spellings
+    for call in calls:
+        check(call.source)
 
 
 def test_every_row_has_a_case_that_fits_its_signature():

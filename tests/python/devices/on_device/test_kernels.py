@@ -1,20 +1,18 @@
 """Kernels give the host's results for every op, and for every way in which writes can meet."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import finegrad
+from tests.python.ops.rows import ROWS
 
 from .helpers import assert_agrees, assert_nvrtc_compiles, leaves
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
-TABLE = Path(__file__).parents[4] / "src/finegrad/kernels/op_table.inc"
-ROWS = re.findall(r"^FINEGRAD_(UNARY|BINARY)\(\w+, (\w+), (\w+),", TABLE.read_text(), re.M)
 # The rows that torch has under no such name.
 SPELLED_OTHERWISE = {
     "norm_root": lambda x: x[:, None].norm(dim=1),
