@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "finegrad/ops/write.h"
+#include "finegrad/ops/join.h"
 #include "native/call/encoded.h"
 #include "native/tensor/lazy_number.h"
 

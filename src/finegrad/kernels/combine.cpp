@@ -50,19 +50,6 @@ TileShape source_tile(const Pair& nest) {
   return width >= 64 ? TileShape{1, kDirectTileSize} : nest.ordered_tile();
 }
 
-Scalar identity(Write write, DType dtype) {
-  if (write == Write::Sum) return -0.0;
-  if (write == Write::Product) return 1;
-  return with_type(dtype, [write]<class T>(T) {
-    using Limits = std::numeric_limits<T>;
-    if constexpr (Limits::has_infinity) {
-      return Scalar(write == Write::Max ? -Limits::infinity() : Limits::infinity());
-    } else {
-      return Scalar(write == Write::Max ? Limits::min() : Limits::max());
-    }
-  });
-}
-
 // Dense stand-ins for the destination of a reduction, into which parts of it can go separately.
 class Partials {
  public:
@@ -70,7 +57,8 @@ class Partials {
       : write_(write), back_(kept_loops(nest)), buffer_(static_cast<size_t>(count * bytes())) {
     const DType dtype = nest.dtypes[0];
     alignas(double) std::byte value[sizeof(double)];
-    identity(write, dtype).store(value, dtype);
+    // Only minus zero leaves the sign of every zero as it is.
+    (write == Write::Sum ? Scalar(-0.0) : identity_of(write, dtype)).store(value, dtype);
     map_kernel(Op::Copy, dtype, dtype)(buffer_.data(), value, nullptr, nullptr, count * back_.numel,
                                        1);
   }

@@ -54,4 +54,7 @@ enum class Write : uint8_t {
 };
 inline constexpr int kWriteCount = 6;
 
+// The result of combining no values.
+Scalar identity_of(Write write, DType dtype);
+
 }  // namespace finegrad

@@ -1,14 +1,16 @@
-// Every elementwise op, one row each. The enum, the SIMD kernels, the derivative kernels, the
-// recorded derivatives, what backward saves and the Python bindings all expand from this table.
+// Every elementwise op, one row each. The enum, the SIMD kernels, the derivatives, what backward
+// saves, the C++ function, the Python binding, export, CUDA text and the tests all expand from this
+// table. A row named as in `torch` needs nothing else, and `python -m tests.python.ops.table` then
+// lists it in the docs.
 //
 //   FINEGRAD_UNARY(Enum, name, Domain, value, d/dx)
 //   FINEGRAD_BINARY(Enum, name, Domain, value, d/dx, d/dy)
 //
-// `x` and `y` are the operands, `r` the result and `g` the result's gradient. A value may use what
-// simd/pack-inl.h and simd/math-inl.h define; `by_lane` applies a scalar function. A derivative may
-// use numbers, + - * /, comparisons, & and | of comparisons, `where`, and the name of any row.
-// `kZero` is a gradient of zeros; `kNone` marks an op whose result never has a gradient. Ties and
-// kinks follow PyTorch.
+// `x` and `y` are the operands, `r` the result and `g` the result's gradient. Every column may use
+// numbers, + - * /, comparisons, & and | of comparisons, and `where`. A derivative may also use the
+// name of any row. A value may use those that the rows below do, which cuda/prelude.cpp has too,
+// and `by_lane` with any of C's functions of one or two real numbers. `kZero` is a gradient of
+// zeros; `kNone` marks an op whose result never has a gradient. Ties and kinks follow PyTorch.
 
 // clang-format off
 FINEGRAD_UNARY(Neg, neg, Number, -x, -g)

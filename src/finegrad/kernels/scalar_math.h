@@ -1,5 +1,5 @@
 // Arithmetic on single numbers that SIMD units lack, with PyTorch's results. Integers wrap and
-// never trap: a zero divisor, which the ops reject, gives zero.
+// never trap: a zero divisor, which the Python binding rejects, gives zero.
 #pragma once
 
 #include <cmath>

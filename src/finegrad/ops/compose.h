@@ -6,6 +6,7 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/index.h"
+#include "finegrad/ops/join.h"
 #include "finegrad/ops/matmul.h"
 #include "finegrad/ops/reduce.h"
 #include "finegrad/ops/views.h"

@@ -62,18 +62,12 @@ Tensor from_bytes(const void* data, const Dims& shape, DType dtype) {
   return {Root::make(constant_storage(data, dtype, layout->numel)), layout};
 }
 
-template <Element T>
-Tensor tensor(std::span<const T> values, const Dims& shape) {
-  if (Layout::contiguous(shape)->numel != std::ssize(values)) {
-    fail("tensor: ", values.size(), " values do not fill the shape ", shape);
+Tensor from_values(const void* data, int64_t count, const Dims& shape, DType dtype) {
+  if (Layout::contiguous(shape)->numel != count) {
+    fail("tensor: ", count, " values do not fill the shape ", shape);
   }
-  return from_bytes(values.data(), shape, dtype_of<T>);
+  return from_bytes(data, shape, dtype);
 }
-template Tensor tensor(std::span<const bool>, const Dims&);
-template Tensor tensor(std::span<const int32_t>, const Dims&);
-template Tensor tensor(std::span<const int64_t>, const Dims&);
-template Tensor tensor(std::span<const float>, const Dims&);
-template Tensor tensor(std::span<const double>, const Dims&);
 
 Tensor constant(Scalar value, DType dtype) {
   return {Root::make(constant_storage(value, dtype)), Layout()};

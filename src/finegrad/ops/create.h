@@ -20,9 +20,13 @@ Tensor full_like(const Tensor& model, Scalar value, DType dtype);
 
 // A copy of row-major values. A plan keeps them as a constant.
 Tensor from_bytes(const void* data, const Dims& shape, DType dtype);
+// The same, which throws unless `count` values fill the shape.
+Tensor from_values(const void* data, int64_t count, const Dims& shape, DType dtype);
 
 template <Element T>
-Tensor tensor(std::span<const T> values, const Dims& shape);
+Tensor tensor(std::span<const T> values, const Dims& shape) {
+  return from_values(values.data(), std::ssize(values), shape, dtype_of<T>);
+}
 template <Element T>
 Tensor tensor(std::initializer_list<T> values) {
   return tensor(std::span(values.begin(), values.size()), {static_cast<int64_t>(values.size())});

@@ -1,9 +1,10 @@
-// cat and stack: one node, whose backward hands each part its piece of the gradient.
+// One node, whose backward hands each part its piece of the gradient.
+#include "finegrad/ops/join.h"
+
 #include "finegrad/kernels/rows.h"
 #include "finegrad/ops/backward.h"
 #include "finegrad/ops/compose.h"
 #include "finegrad/ops/elementwise.h"
-#include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
 #include "finegrad/tensor/observer.h"
 

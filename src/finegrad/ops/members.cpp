@@ -67,7 +67,7 @@ Scalar Tensor::scalar() const {
 
 Tensor::operator bool() const { return scalar().as<bool>(); }
 
-template <Element T>
+template <class T>
 std::vector<T> Tensor::values() const {
   expect_defined("values", *this);
   return read_elements<T>(observe(*this));

@@ -9,6 +9,7 @@
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/fused.h"
 #include "finegrad/ops/index.h"
+#include "finegrad/ops/join.h"
 #include "finegrad/ops/memory_order.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"

@@ -17,9 +17,6 @@ void update(Op op, const Tensor& target);
 void update(Op op, const Tensor& target, const Tensor& y);
 void update(Op op, const Tensor& target, Scalar y);
 
-Tensor cat(std::span<const Tensor> parts, int64_t dim = 0);
-Tensor stack(std::span<const Tensor> parts, int64_t dim = 0);
-
 // Gives each op that saved values of `storage` its own copy. Writes do this themselves; a host
 // calls it before the memory changes by other means.
 void protect_saved(Storage& storage);

@@ -1,9 +1,9 @@
 // What the planner's passes work on: tasks over values.
 //
-// Reading order: `regroup` rewrites the trace; `rename` turns it into this graph; `prune` and
-// `fuse` shrink the graph; `schedule` batches tasks into steps, under the order that `dependences`
-// finds; `drop_fills` and `lay_out` settle memory; `peel` evens out batches; `lower` writes the
-// program. `compile` runs them all.
+// Reading order: `regroup` rewrites the trace; `rename` turns it into this graph; `prune`,
+// `stage_inputs` and `fuse` reshape the graph; `schedule` batches tasks into steps, under the order
+// that `dependences` finds; `drop_fills` and `lay_out` settle memory; `peel` evens out batches;
+// `lower` writes the program. `compile` runs them all.
 //
 // Most values are written once, by one task. A cell is a value that several tasks write in place:
 // a sum, the target of run-time indices, or an array put together from pieces.

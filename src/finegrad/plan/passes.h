@@ -8,7 +8,7 @@ struct Passes {
   bool rename = true;   // copies and fixed stores become names for their sources
   bool fuse = true;     // elementwise chains run tile by tile
   bool batch = true;    // like ops run as the lanes of one step
-  bool lay_out = true;  // lanes may be innermost in memory, and memory is reused
+  bool lay_out = true;  // memory is arranged and reused; also `stage_inputs`, `drop_fills`, `peel`
 
   // Not a pass: traces are `Portable`, and each program keeps its source.
   bool portable = false;

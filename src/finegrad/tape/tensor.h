@@ -55,7 +55,8 @@ class Tensor {
     return scalar().as<T>();
   }
   Scalar scalar() const;
-  template <Element T>
+  // `T` is an `Element`. Compilers disagree on the linker's name for a constrained template.
+  template <class T>
   std::vector<T> values() const;
   explicit operator bool() const;
 

@@ -166,18 +166,6 @@ void run_combine(Write write, const View& out, const View& in) {
   if (recorder != nullptr) trace_combine(write, out, in);
 }
 
-Scalar identity_of(Write write, DType dtype) {
-  if (write != Write::Max && write != Write::Min) return write == Write::Product ? 1 : 0;
-  return with_type(dtype, [&]<class T>(T) {
-    using Limits = std::numeric_limits<T>;
-    if constexpr (Limits::has_infinity) {
-      return Scalar(write == Write::Max ? -Limits::infinity() : Limits::infinity());
-    } else {
-      return Scalar(write == Write::Max ? Limits::min() : Limits::max());
-    }
-  });
-}
-
 void run_index(std::string_view op, const View& out, const View& indices, const Bound& bound) {
   auto* offsets = reinterpret_cast<int64_t*>(out.data());
   const int64_t lowest = bound.wraps ? -bound.size : 0;

@@ -31,9 +31,6 @@ void run_fill(const View& out, Scalar value);
 // Combines `in` into `out`. Both broadcast, so this is also how to reduce.
 void run_combine(Write write, const View& out, const View& in);
 
-// What leaves a value as it is when combined with it.
-Scalar identity_of(Write write, DType dtype);
-
 // The offsets that `indices` stand for. Throws IndexError, naming `op`, if one is out of range.
 void run_index(std::string_view op, const View& out, const View& indices, const Bound& bound);
 

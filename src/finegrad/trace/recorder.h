@@ -10,7 +10,7 @@
 
 namespace finegrad {
 
-// A longer trace is dropped, and its call stays eager.
+// A longer trace is dropped, as is one that memory cannot hold, and its call stays eager.
 inline constexpr size_t kMaxInstructions = 16'000'000;
 
 class Recorder {
