@@ -49,6 +49,7 @@ FINEGRAD_UNARY(Atanh, atanh, Real, by_lane(std::atanh, x), g / (1 - x * x))
 FINEGRAD_UNARY(Erf, erf, Real, erf(x), 1.1283791670955126 * exp(-(x * x)) * g)
 FINEGRAD_UNARY(Erfc, erfc, Real, by_lane(std::erfc, x), -1.1283791670955126 * exp(-(x * x)) * g)
 FINEGRAD_UNARY(Sigmoid, sigmoid, Real, sigmoid(x), g * (1 - r) * r)
+FINEGRAD_UNARY(Logit, logit, Real, log(x / (1 - x)), where((x < 0) | (x > 1), r, g / (x * (1 - x))))
 FINEGRAD_UNARY(LogSigmoid, log_sigmoid, Real, minimum(x, 0) - log1p(exp(-abs(x))), g * sigmoid(-x))
 FINEGRAD_UNARY(Softplus, softplus, Real, where(x > 20, x, log1p(exp(x))),
                where(x > 20, g, g * sigmoid(x)))
