@@ -1,13 +1,13 @@
 // The extension module `finegrad._native`.
 #include "native/call/call.h"
-#include "native/call/python_api.h"
 #include "native/cuda/device_program.h"
 #include "native/dag/dag.h"
 #include "native/export/export.h"
-#include "native/ops/dispatch.h"
+#include "native/ops/ops.h"
 #include "native/replay/replay.h"
+#include "native/slots/slots.h"
 #include "native/split/split.h"
-#include "native/tensor/lazy_number.h"
+#include "native/tensor/python_api.h"
 #include "native/track/outputs.h"
 #include "native/track/track.h"
 
@@ -24,6 +24,7 @@ NB_MODULE(_native, module) {
   });
   bind_lazy_numbers(module);
   bind_ops(module);
+  create_native_tensor_type(module);
   bind_call(module);
   bind_wiring(module);
   bind_dag_calls(module);

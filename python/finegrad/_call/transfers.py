@@ -85,12 +85,6 @@ def needs_the_device(function: Any) -> bool:
     return traits_of(function).name in _NEED_THE_DEVICE
 
 
-def has_kernels(device: torch.device) -> bool:
-    from finegrad._cuda import libraries
-
-    return libraries(device) is not None
-
-
 def tolerance(has_float32: bool, convolves: bool) -> float:
     """How far a device's result may lie from the host's, relative to its norm."""
     if not has_float32:

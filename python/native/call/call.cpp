@@ -4,15 +4,15 @@
 #include <unistd.h>
 
 #include "finegrad/tensor/interrupts.h"
+#include "native/call/bystanders.h"
 #include "native/call/capture.h"
 #include "native/call/custom_function.h"
 #include "native/call/doors.h"
 #include "native/call/fallback.h"
 #include "native/call/leaks.h"
 #include "native/call/members.h"
-#include "native/cuda/placement.h"
+#include "native/call/placement.h"
 #include "native/tensor/lazy_number.h"
-#include "native/track/track.h"
 
 namespace finegrad::python {
 

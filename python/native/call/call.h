@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "finegrad/tape/tensor.h"
-#include "native/ops/dispatch.h"
-#include "native/tensor/native_tensor.h"
+#include "native/ops/ops.h"
+#include "native/tensor/running_call.h"
 
 namespace finegrad::python {
 
@@ -43,42 +43,28 @@ class Call {
   // Op name to count, of the ops that PyTorch ran.
   nb::dict fallbacks() const;
 
-  struct State;
-
  private:
   std::unique_ptr<State> state_;
 };
-
-// The call that this thread's ops run in. Null also while that call is passive or suspended.
-extern constinit thread_local Call::State* active;
 
 bool is_in_plain_modes();
 
 // False on a thread that is in a mode which only PyTorch implements, such as autocast.
 inline bool may_run_natively() { return active != nullptr || is_in_plain_modes(); }
 
-// The tensor in a native object or a torch.Tensor. Null for anything else, and for a tensor that
-// finegrad cannot hold.
-const Tensor* tensor_of(PyObject* object);
-
-// Whether it is a native object or a torch.Tensor.
-bool is_tensor(PyObject* object);
-
-// Runs `function` in PyTorch as one node of the tape, with its aliasing and its writes in place. It
-// may end the `value` of every native object, so no pointer from `tensor_of` survives it.
-nb::object fall_back(PyObject* function, const Arguments& arguments);
-
-// Lists a new native object with the current call.
-void enlist(NativeTensor* object);
-
-// While tracing, tells the trace where in Python the next ops come from.
-void mark_site();
+// Runs `op` natively, or `function` in PyTorch if `op` is null or these arguments are beyond it.
+// Returns a new reference, or null with a Python error set.
+PyObject* dispatch(const NativeOp* op, PyObject* function, const Arguments& arguments) noexcept;
 
 // The "file:line" of a site, by its low 32 bits. Empty if it is not known.
 std::string describe_site(uint64_t site);
 
 // The original of an object that stands in for one of PyTorch's while a body runs; else `object`.
 PyObject* unswapped(PyObject* object) noexcept;
+
+// Gives the native tensor's type every method and property that torch.Tensor now has, patches
+// included. Cheap if that class has not changed. The folder `slots` defines it.
+void mirror_tensor_members();
 
 // Gives the native tensor's type its `__torch_function__`.
 void add_bridge_members(PyTypeObject* type);

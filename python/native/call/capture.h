@@ -24,9 +24,9 @@ struct Capture {
   };
 
   // Starts the listing, if one is wanted. The call must be the thread's current one.
-  void begin(Call::State& state);
+  void begin(State& state);
   // Leaves the tensors in `result` without a history, unless a part of that is PyTorch's.
-  void take(Call::State& state, nb::handle result);
+  void take(State& state, nb::handle result);
   // Once they are torch tensors.
   void finish(std::shared_ptr<Watches> saved_memory);
   // Whether it did, and the call has finished.

@@ -1,7 +1,7 @@
 // `torch.autograd.Function` on native tensors.
 #pragma once
 
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

@@ -1,7 +1,7 @@
 // The node that a call of a `torch.autograd.Function` leaves on the tape, and its backward.
 #pragma once
 
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

@@ -15,10 +15,10 @@
 #include "native/call/host_routine.h"
 #include "native/call/leaks.h"
 #include "native/call/members.h"
+#include "native/call/placed_ops.h"
 #include "native/call/plain_fallback.h"
 #include "native/call/state.h"
-#include "native/call/tally.h"
-#include "native/cuda/placed_ops.h"
+#include "native/tensor/tally.h"
 
 namespace finegrad::python {
 namespace {

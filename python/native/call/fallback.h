@@ -1,7 +1,7 @@
-// Running in PyTorch what finegrad lacks. `fall_back` itself is declared in call.h.
+// Running in PyTorch what finegrad lacks. `fall_back` itself is declared in running_call.h.
 #pragma once
 
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

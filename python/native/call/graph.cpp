@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "native/call/graph_part.h"
+#include "native/call/placement.h"
 #include "native/call/swaps.h"
-#include "native/cuda/placement.h"
 
 namespace finegrad::python {
 namespace {

@@ -6,8 +6,9 @@
 #include "finegrad/autograd/sweep.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
+#include "native/call/device_sweeps.h"
 #include "native/call/graph_part.h"
-#include "native/cuda/device_plan.h"
+#include "native/call/placement.h"
 
 namespace finegrad::python {
 namespace {
@@ -99,7 +100,7 @@ void require_unread(const Watches& changed, std::span<const Tensor> outputs) {
 
 // The outputs of a replay hide how they depend on each other, so they move to the rebuilt tape.
 void unfold(GraphPart& part, const Watches& changed) {
-  if (part.device) DevicePlan::fetch_for_sweep(part.outputs);
+  if (part.device) fetch_for_sweep(part.outputs);
   Tensors live;
   for (const Tensor& output : part.outputs) {
     if (!output.defined()) continue;
@@ -281,7 +282,7 @@ nb::object sweep_all(GraphPart& part, nb::handle first_node, const nb::tuple& gi
   for (const size_t i : asked) leaves.push_back(part.leaves[i]);
   std::optional<Tensors> on_device;
   if (part.device && !start.outputs.empty())
-    on_device = DevicePlan::differentiate(start.outputs, leaves, start.seeds);
+    on_device = differentiate_on_device(start.outputs, leaves, start.seeds);
   Tensors gradients = on_device.value_or(Tensors(leaves.size()));
   if (!on_device && !start.outputs.empty())
     gradients = leaf_gradients(start.outputs, leaves, start.seeds, options);
@@ -309,7 +310,7 @@ class StagedPass {
     resume_on(part_.device);
     Seeds seeds;
     if (!seeds.take(call, given, part_.first_output[level])) return nb::none();
-    if (part_.device) DevicePlan::fetch_for_sweep({}, seeds.values);
+    if (part_.device) fetch_for_sweep({}, seeds.values);
     const bool keep = keeps_graph(again);
     if (!sweep_) {
       unfold(part_, changed_ = changed_watches(part_));

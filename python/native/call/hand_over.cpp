@@ -8,9 +8,9 @@
 #include "native/call/capture.h"
 #include "native/call/encoded.h"
 #include "native/call/members.h"
+#include "native/call/placement.h"
 #include "native/call/state.h"
 #include "native/call/torch_views.h"
-#include "native/cuda/placement.h"
 
 namespace finegrad::python {
 namespace {

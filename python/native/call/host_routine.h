@@ -11,7 +11,7 @@ class HostRoutine : public Routine {
  public:
   bool needs_host() const override { return true; }
 
-  // As an `Operation` or a `Gradient` of `finegrad._fallback`, for this many tensors.
+  // As an `Operation` or a `Gradient` of `finegrad._call.fallback`, for this many tensors.
   virtual nanobind::object operation(size_t inputs, size_t outputs) const = 0;
 };
 

@@ -3,8 +3,8 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/views.h"
 #include "finegrad/ops/write.h"
+#include "native/call/placement.h"
 #include "native/call/write_observer.h"
-#include "native/cuda/placement.h"
 
 namespace finegrad::python {
 namespace {

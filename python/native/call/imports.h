@@ -91,7 +91,7 @@ class Imports {
   std::shared_ptr<Placement> placement;
   bool stays_on_host = false;
   bool defers_fetching = false;  // until a body or a plan on the host starts
-  nb::handle expected;           // for `finegrad._device.HostCopies`
+  nb::handle expected;           // for `finegrad._call.transfers.HostCopies`
 
  private:
   void share_history(Import& written);

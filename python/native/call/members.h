@@ -1,7 +1,7 @@
 // Autograd as a body uses it: leaves, gradients, hooks and backward passes.
 #pragma once
 
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

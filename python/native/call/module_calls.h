@@ -1,7 +1,7 @@
 // Calls and attributes of `nn.Module`s, without the Python that PyTorch spends on them.
 #pragma once
 
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

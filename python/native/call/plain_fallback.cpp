@@ -4,9 +4,9 @@
 
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/write.h"
+#include "native/call/placed_ops.h"
 #include "native/call/plain_op.h"
 #include "native/call/state.h"
-#include "native/cuda/placed_ops.h"
 
 namespace finegrad::python {
 namespace {

@@ -34,7 +34,7 @@ struct PlainCall {
 
 // From fallback.cpp.
 void count_fallback(nb::handle name);
-// The backward of a `finegrad._fallback.Operation` that has run.
+// The backward of a `finegrad._call.fallback.Operation` that has run.
 Tensors differentiate_operation(const nb::object& operation, const FunctionContext& context);
 // The operands as a fallback's node keeps them. PyTorch's own rule may not need one, so the caller
 // may change any but a parameter.

@@ -2,7 +2,7 @@
 #include "native/call/pytorch.h"
 
 #include "finegrad/tensor/observer.h"
-#include "native/track/track.h"
+#include "native/call/bystanders.h"
 
 namespace finegrad::python {
 

@@ -3,11 +3,12 @@
 
 #include <optional>
 
-#include "native/call/python_api.h"
+#include "native/call/call.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 
-// The attributes of `finegrad._torch` that are used often. They last as long as the process.
+// The attributes of `finegrad._call.pytorch` that are used often. They last as long as the process.
 struct PyTorch {
   nb::handle module;
   nb::handle tensor_type, parameter_type;

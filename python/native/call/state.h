@@ -5,6 +5,7 @@
 
 #include "finegrad/tensor/flag.h"
 #include "finegrad/trace/tracing.h"
+#include "native/call/call.h"
 #include "native/call/graph.h"
 #include "native/call/imports.h"
 
@@ -48,7 +49,7 @@ class ObjectList {
 
 struct Capture;
 
-struct Call::State {
+struct State {
   Call* call = nullptr;
   State* outer = nullptr;  // on this thread
   State* outer_active = nullptr;
@@ -61,7 +62,7 @@ struct Call::State {
   std::vector<nb::object> holders;  // where the body may have left native objects
   Inheritance inherited;            // from the graph that this call differentiates
   nb::dict fallbacks;
-  nb::object encoded_inputs;       // a `finegrad._encoding.Inputs`, once a guard has needed one
+  nb::object encoded_inputs;       // an `EncodedInputs`, once a guard has needed one
   Capture* capture = nullptr;      // unless a part of the history has gone to PyTorch
   PyFrameObject* entry = nullptr;  // the frame that opened the doors
 
@@ -74,8 +75,6 @@ struct Call::State {
   bool passive = false;  // the body has entered a mode that only PyTorch implements
   Origin origin = Origin::Shared;
 };
-
-using State = Call::State;
 
 // This thread's innermost call, or null.
 State* own_call();
@@ -141,21 +140,6 @@ class Busy {
 
  private:
   State& state_;
-};
-
-// In this scope the doors lead to PyTorch, and nothing is traced.
-class Shut {
- public:
-  Shut() : paused_(std::exchange(active, nullptr)) {}
-  Shut(const Shut&) = delete;
-  Shut& operator=(const Shut&) = delete;
-  ~Shut() { active = paused_; }
-
-  bool was_active() const { return paused_ != nullptr; }
-
- private:
-  State* paused_;
-  Untraced untraced_;
 };
 
 // For running the user's ops in PyTorch, under finegrad's gradient mode.

@@ -1,7 +1,8 @@
 // The two ways of swapping something of PyTorch's for a while: an entry, or a pointer.
 #pragma once
 
-#include "native/call/python_api.h"
+#include "native/call/call.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

@@ -1,7 +1,7 @@
 // Backward passes that a body starts. Each gives null for a case that is PyTorch's to settle.
 #pragma once
 
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

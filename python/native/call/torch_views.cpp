@@ -2,7 +2,7 @@
 
 #include "finegrad/autograd/view_set.h"
 #include "finegrad/ops/views.h"
-#include "native/cuda/placement.h"
+#include "native/call/placement.h"
 
 namespace finegrad::python {
 namespace {

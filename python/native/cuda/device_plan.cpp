@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "finegrad/cuda/estimates.h"
-#include "native/cuda/settings.h"
+#include "native/call/device_settings.h"
 
 namespace finegrad::python {
 namespace {
@@ -93,7 +93,7 @@ DevicePlan::DevicePlan(std::shared_ptr<Replayer> replayer, std::span<const Tenso
   const Place place = wanted_place();
   if (wants_kernels()) {
     const Quiet quiet;
-    as_kernels_ = is_true(devices("has_kernels")(device_));
+    as_kernels_ = has_kernels(device_);
   }
   host_reason_ = place == Place::Host ? "FINEGRAD_PLACE is host" : obstacle(inputs, outputs);
   if (host_reason_.empty() && place == Place::Faster) host_reason_ = estimate_against();
@@ -197,9 +197,9 @@ std::optional<Tensors> DevicePlan::run_backward(Node& hub, const ReplayedBackwar
   return gradients;
 }
 
-std::optional<Tensors> DevicePlan::differentiate(std::span<const Tensor> outputs,
-                                                 std::span<const Ref<Node>> leaves,
-                                                 std::span<const Tensor> seeds) {
+std::optional<Tensors> differentiate_on_device(std::span<const Tensor> outputs,
+                                               std::span<const Ref<Node>> leaves,
+                                               std::span<const Tensor> seeds) {
   Node* hub = hub_of(outputs[0]);
   const ArenaLoan* arena = arena_of(hub);
   std::optional<Tensors> found;
@@ -228,7 +228,7 @@ std::optional<Tensors> DevicePlan::differentiate(std::span<const Tensor> outputs
   return gradients;
 }
 
-void DevicePlan::fetch_for_sweep(std::span<const Tensor> outputs, std::span<const Tensor> seeds) {
+void fetch_for_sweep(std::span<const Tensor> outputs, std::span<const Tensor> seeds) {
   std::vector<Storage*> storages;
   for (const Tensor& seed : seeds) storages.push_back(&seed.storage());
   std::vector<const Node*> hubs;

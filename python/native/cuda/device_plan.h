@@ -4,6 +4,7 @@
 #include <map>
 
 #include "finegrad/jit/call_plan.h"
+#include "native/call/device_sweeps.h"
 #include "native/cuda/device_program.h"
 
 namespace finegrad::python {
@@ -24,14 +25,12 @@ class DevicePlan : public std::enable_shared_from_this<DevicePlan> {
   // Adds its fields to those of an `Explanation`.
   void report(const nb::dict& fields) const;
 
-  // As `leaf_gradients`, if a plan on the device made the outputs and has one for this sweep.
-  // Otherwise nothing, and what a sweep on the host will read has been fetched.
-  static std::optional<Tensors> differentiate(std::span<const Tensor> outputs,
-                                              std::span<const Ref<Node>> leaves,
-                                              std::span<const Tensor> seeds);
-  static void fetch_for_sweep(std::span<const Tensor> outputs, std::span<const Tensor> seeds = {});
-
  private:
+  friend std::optional<Tensors> differentiate_on_device(std::span<const Tensor> outputs,
+                                                        std::span<const Ref<Node>> leaves,
+                                                        std::span<const Tensor> seeds);
+  friend void fetch_for_sweep(std::span<const Tensor> outputs, std::span<const Tensor> seeds);
+
   // Why it cannot or should not run on the device; empty if it should.
   std::string obstacle(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
   std::string estimate_against() const;

@@ -1,6 +1,6 @@
 #include "native/cuda/device_program.h"
 
-#include "native/export/export.h"
+#include "native/listing/listings.h"
 
 namespace finegrad::python {
 namespace {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "finegrad/jit/program_run.h"
-#include "native/cuda/placement.h"
+#include "native/call/placement.h"
 
 namespace finegrad::python {
 
@@ -53,6 +53,9 @@ class DeviceProgram {
   bool is_verified_ = false;
   std::string reason_;
 };
+
+// Whether it is one of NVIDIA's.
+bool has_kernels(nb::handle device);
 
 // For one of NVIDIA's devices. The program must outlive it.
 std::shared_ptr<Executor> make_kernel_executor(const plan::Program& program, size_t inputs,

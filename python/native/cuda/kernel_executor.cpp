@@ -9,7 +9,7 @@
 #include "finegrad/cuda/compiler.h"
 #include "finegrad/cuda/loaded_program.h"
 #include "native/cuda/device_program.h"
-#include "native/export/export.h"
+#include "native/listing/listings.h"
 
 namespace finegrad::python {
 namespace {
@@ -128,6 +128,8 @@ class KernelExecutor final : public Executor {
 };
 
 }  // namespace
+
+bool has_kernels(nb::handle device) { return !cuda_module().attr("libraries")(device).is_none(); }
 
 std::shared_ptr<Executor> make_kernel_executor(const plan::Program& program, size_t inputs,
                                                nb::handle device) {

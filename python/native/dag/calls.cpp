@@ -4,10 +4,10 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/tensor/observer.h"
 #include "finegrad/tensor/pool_vector.h"
+#include "native/call/bystanders.h"
 #include "native/call/pytorch.h"
 #include "native/call/state.h"
 #include "native/dag/dag.h"
-#include "native/track/track.h"
 
 namespace finegrad::python {
 namespace {

@@ -3,14 +3,14 @@
 
 #include "finegrad/export/call.h"
 #include "finegrad/trace/portable.h"
-#include "native/call/python_api.h"
 #include "native/call/regions.h"
 #include "native/call/state.h"
 #include "native/call/write_observer.h"
 #include "native/export/export.h"
-#include "native/export/listings.h"
+#include "native/listing/listings.h"
 #include "native/replay/guarded_plan.h"
 #include "native/replay/lazy_recording.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 namespace {

@@ -1,10 +1,10 @@
 #include "native/ops/lazy_operands.h"
 
 #include "finegrad/ops/elementwise.h"
-#include "native/call/python_api.h"
 #include "native/ops/data.h"
 #include "native/ops/native_op.h"
 #include "native/tensor/lazy_number.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 namespace {

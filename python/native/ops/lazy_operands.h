@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "finegrad/tape/tensor.h"
-#include "native/ops/dispatch.h"
+#include "native/ops/ops.h"
 
 namespace finegrad::python {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "native/ops/dispatch.h"
+#include "native/ops/ops.h"
 
 namespace finegrad::python {
 

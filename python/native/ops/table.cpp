@@ -10,7 +10,6 @@
 #include "finegrad/kernels/rows.h"
 #include "native/ops/identity_map.h"
 #include "native/ops/native_op.h"
-#include "native/tensor/slots.h"
 
 namespace finegrad::python {
 namespace {
@@ -121,7 +120,6 @@ void bind_ops(nb::module_& module) {
   def_nn();
   def_reductions();
   def_shapes();
-  create_native_tensor_type(module);
 
   module.def("op_rows", [] { return listing; });
   module.def("simd_targets", kernels::simd_targets);

@@ -1,7 +1,7 @@
 #include "native/ops/warning.h"
 
 #include "finegrad/ops/create.h"
-#include "native/call/state.h"
+#include "native/tensor/running_call.h"
 
 namespace finegrad::python {
 namespace {

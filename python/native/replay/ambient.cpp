@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "native/cuda/placement.h"
-#include "native/track/track.h"
+#include "native/call/bystanders.h"
+#include "native/call/placement.h"
 
 namespace finegrad::python {
 namespace {

@@ -5,8 +5,8 @@
 // the host copies of tensors on a device.
 #pragma once
 
-#include "native/call/tally.h"
 #include "native/replay/reason.h"
+#include "native/tensor/tally.h"
 
 namespace finegrad::python {
 

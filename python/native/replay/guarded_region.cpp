@@ -1,8 +1,8 @@
 // Records a region's call with the proof that it can be skipped, and replays it.
 #include "native/replay/guarded_region.h"
 
-#include "native/call/python_api.h"
 #include "native/replay/lazy_recording.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 namespace {

@@ -3,9 +3,9 @@
 #include "native/replay/region_cache.h"
 
 #include "finegrad/tensor/flag.h"
-#include "native/call/python_api.h"
-#include "native/cuda/placement.h"
+#include "native/call/placement.h"
 #include "native/replay/lazy_recording.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 namespace {

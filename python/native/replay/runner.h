@@ -68,7 +68,7 @@ class Runner {
   Passes passes_;
   PlanCache cache_;
   Bypass bypass_;
-  nb::list fetched_late_;  // see `finegrad._device.HostCopies`
+  nb::list fetched_late_;  // see `finegrad._call.transfers.HostCopies`
   std::shared_ptr<RegionCache> regions_ = std::make_shared<RegionCache>(passes_);
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   Signature last_signature_;

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "native/cuda/placement.h"
+#include "native/call/placement.h"
 
 namespace finegrad::python {
 namespace {

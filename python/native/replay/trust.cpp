@@ -7,7 +7,6 @@
 #include <string>
 
 #include "native/dag/dag.h"
-#include "native/ops/dispatch.h"
 
 namespace finegrad::python {
 namespace {

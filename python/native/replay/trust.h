@@ -8,7 +8,8 @@
 #include <span>
 #include <string_view>
 
-#include "native/call/python_api.h"
+#include "native/call/call.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

@@ -6,7 +6,7 @@
 
 #include "finegrad/split/programs.h"
 #include "native/call/state.h"
-#include "native/call/tally.h"
+#include "native/tensor/tally.h"
 #include "native/replay/runner.h"
 #include "native/split/saved.h"
 

@@ -1,7 +1,7 @@
 // Binds what `finegrad.split` is made of.
 #pragma once
 
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

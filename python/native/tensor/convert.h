@@ -3,11 +3,12 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "native/call/call.h"
+#include "native/tensor/running_call.h"
 
 namespace finegrad::python {
 

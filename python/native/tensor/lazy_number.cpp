@@ -6,10 +6,13 @@
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
-#include "native/call/python_api.h"
 #include "native/tensor/lazy_object.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
+
+std::array<PyTypeObject*, 2> lazy_types{};
+
 namespace {
 
 constexpr int kDeepest = 8;

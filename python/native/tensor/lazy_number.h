@@ -63,6 +63,4 @@ nb::object lazy_list(const Tensor& x);
 // Settles a lazy number, or those inside lists, tuples and slices.
 void settle(PyObject* object);
 
-void bind_lazy_numbers(nb::module_& module);
-
 }  // namespace finegrad::python

@@ -25,11 +25,9 @@ extern PyTypeObject* native_tensor_type;
 inline bool is_native(PyObject* object) { return Py_TYPE(object) == native_tensor_type; }
 inline NativeTensor* as_native(PyObject* object) { return reinterpret_cast<NativeTensor*>(object); }
 
-// Gives the type every method and property that torch.Tensor now has, patches included. Cheap if
-// that class has not changed.
-void mirror_tensor_members();
-
 // A new reference to a new object, listed with the current call.
 PyObject* wrap(Tensor value);
+// The type's `tp_dealloc`.
+void free_native(PyObject* object);
 
 }  // namespace finegrad::python

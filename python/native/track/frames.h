@@ -27,7 +27,7 @@ class ModulePaths {
 
 class Frames {
  public:
-  // What a piece of code means to an op that runs below it. As `Role` in `_track_lines.py`.
+  // What a piece of code means to an op that runs below it. As `Role` in `finegrad._track.lines`.
   enum class Role { User, Library, ModuleCall, Engine, Seed, Checkpoint, Optimizer, Function };
 
   struct Context {

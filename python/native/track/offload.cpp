@@ -6,7 +6,7 @@
 #include "finegrad/track/offload/mover.h"
 #include "finegrad/track/offload/offloader.h"
 #include "finegrad/track/offload/planner.h"
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 #include "native/track/outputs.h"
 
 namespace finegrad::python {

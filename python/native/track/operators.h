@@ -1,4 +1,5 @@
-// What the tracker knows of each of PyTorch's ops, from `describe_operator` in `_track_torch.py`.
+// What the tracker knows of each of PyTorch's ops, from `describe_operator` in
+// `finegrad._track.pytorch`.
 #pragma once
 
 #include <nanobind/stl/string.h>

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "finegrad/track/log.h"
-#include "native/call/python_api.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 

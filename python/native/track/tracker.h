@@ -36,7 +36,8 @@ class Tracker {
 
   // The one that is recording, or null.
   static Tracker* current();
-  // `entry` and `discover` are as for `Frames`. `clock` times ops on devices: `_track_cuda.py`.
+  // `entry` and `discover` are as for `Frames`. `clock` times ops on devices:
+  // `finegrad._track.cuda`.
   void start(nb::handle entry, nb::handle discover, nb::handle clock);
   void stop();
 

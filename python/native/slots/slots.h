@@ -1,11 +1,11 @@
-// The parts from which the native tensor's type is put together.
+// The parts from which the types of native tensors and lazy numbers are put together.
 #pragma once
 
 #include <vector>
 
 #include "finegrad/trace/tracing.h"
 #include "native/call/call.h"
-#include "native/cuda/placed_ops.h"
+#include "native/call/placed_ops.h"
 #include "native/tensor/lazy_number.h"
 
 namespace finegrad::python {
@@ -24,6 +24,8 @@ void add_mapping_slots(Slots& slots);
 
 // Needs the table of ops.
 void create_native_tensor_type(nb::module_& module);
+// Creates the types of lazy numbers, and binds what recompiled code calls.
+void bind_lazy_numbers(nb::module_& module);
 
 // An attribute of torch.Tensor, and its native op if it has one.
 struct Member {

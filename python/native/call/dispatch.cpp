@@ -1,17 +1,16 @@
 // Runs a call by the first row that takes it, and by PyTorch if none does or the core throws.
-#include "native/ops/dispatch.h"
-
 #include <sstream>
 
 #include "finegrad/ops/write.h"
 #include "finegrad/tensor/error.h"
 #include "finegrad/tensor/observer.h"
 #include "finegrad/trace/tracing.h"
-#include "native/call/python_api.h"
-#include "native/cuda/placed_ops.h"
+#include "native/call/call.h"
+#include "native/call/placed_ops.h"
 #include "native/ops/lazy_operands.h"
 #include "native/ops/native_op.h"
 #include "native/tensor/lazy_number.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 namespace {

@@ -1,11 +1,11 @@
 // A result is where its op's arguments say, or else on the device if any operand is. PyTorch would
 // refuse most ops that mix the two.
-#include "native/cuda/placed_ops.h"
+#include "native/call/placed_ops.h"
 
 #include "finegrad/ops/elementwise.h"
 #include "native/call/encoded.h"
 #include "native/call/fallback.h"
-#include "native/cuda/placement.h"
+#include "native/call/placement.h"
 #include "native/ops/native_op.h"
 
 namespace finegrad::python {

@@ -1,14 +1,11 @@
 // The types of lazy ints and floats. A slot computes in the trace if it can, and otherwise settles
 // its operands and asks Python again.
 #include "finegrad/ops/elementwise.h"
-#include "native/call/python_api.h"
-#include "native/tensor/lazy_object.h"
-#include "native/tensor/slots.h"
+#include "native/slots/lazy_arithmetic.h"
+#include "native/slots/slots.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
-
-std::array<PyTypeObject*, 2> lazy_types{};
-
 namespace {
 
 // A tensor takes the number as an operand, and a sequence as a count.

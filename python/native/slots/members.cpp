@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "native/ops/table.h"
-#include "native/tensor/slots.h"
+#include "native/slots/slots.h"
 
 namespace finegrad::python {
 namespace {

@@ -1,11 +1,12 @@
 // Python's arithmetic, choices and conversions as ops of a trace, with checks wherever Python would
 // raise or leave 64 bits.
+#include "native/slots/lazy_arithmetic.h"
+
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise.h"
 #include "finegrad/ops/views.h"
-#include "native/call/python_api.h"
 #include "native/ops/arithmetic.h"
-#include "native/tensor/lazy_object.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 namespace {

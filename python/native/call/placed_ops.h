@@ -2,7 +2,7 @@
 // where PyTorch would have put each result.
 #pragma once
 
-#include "native/ops/dispatch.h"
+#include "native/ops/ops.h"
 
 namespace finegrad::python {
 

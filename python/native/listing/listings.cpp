@@ -1,4 +1,4 @@
-#include "native/export/listings.h"
+#include "native/listing/listings.h"
 
 #include <nanobind/stl/string.h>
 
@@ -6,8 +6,7 @@
 #include "finegrad/plan/compile.h"
 #include "native/call/call.h"
 #include "native/call/host_routine.h"
-#include "native/call/python_api.h"
-#include "native/export/export.h"
+#include "native/tensor/python_api.h"
 
 namespace finegrad::python {
 namespace {

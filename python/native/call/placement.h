@@ -10,7 +10,7 @@
 
 namespace finegrad::python {
 
-// An attribute of the module `finegrad._device`, by a string literal.
+// An attribute of the module `finegrad._call.transfers`, by a string literal.
 nb::handle devices(const char* name);
 
 class Placement {
@@ -46,7 +46,7 @@ class Placement {
   nb::object device_;
   bool is_default_;
   bool is_mixed_ = false;
-  nb::object copies_;  // a `finegrad._device.HostCopies`, from the first fetch on
+  nb::object copies_;  // a `finegrad._call.transfers.HostCopies`, from the first fetch on
   std::unordered_map<const Storage*, std::pair<Ref<Storage>, nb::object>> twins_;
 };
 

@@ -2,8 +2,8 @@
 //
 // The type has no `sq_item`: PyTorch would take it for a sequence of numbers, even when 0-d.
 #include "native/ops/subscript.h"
+#include "native/slots/slots.h"
 #include "native/tensor/convert.h"
-#include "native/tensor/slots.h"
 
 namespace finegrad::python {
 namespace {

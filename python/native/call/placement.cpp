@@ -1,8 +1,8 @@
-#include "native/cuda/placement.h"
+#include "native/call/placement.h"
 
-#include "native/call/tally.h"
-#include "native/cuda/placed_ops.h"
-#include "native/cuda/settings.h"
+#include "native/call/device_settings.h"
+#include "native/call/placed_ops.h"
+#include "native/tensor/tally.h"
 
 namespace finegrad::python {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "native/ops/arithmetic.h"
+#include "native/slots/slots.h"
 #include "native/tensor/convert.h"
-#include "native/tensor/slots.h"
 
 namespace finegrad::python {
 namespace {
