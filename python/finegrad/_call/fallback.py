@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import numbers
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from finegrad._call.encoding import EncodedInputs, Sparse, can_hold, decode, encode
-from finegrad._call.pytorch import differentiate
+from finegrad._call.engine import differentiate
+from finegrad._call.templates import Hole, fill, hole_positions, hollow, is_flat
 from finegrad._call.traits import NORMS, SOMETIMES_RANDOM, traits_of
 from finegrad._call.transfers import DeviceGenerator, on_device
 
@@ -21,61 +21,6 @@ _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.Generator),
 )
-
-
-@dataclasses.dataclass(slots=True)
-class Hole:
-    position: int
-
-
-def map_leaves(value: Any, leaf: Callable[[Any], Any]) -> Any:
-    """A copy of nested containers, with `leaf` applied to everything else in them."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([map_leaves(item, leaf) for item in value])
-    if kind is dict:
-        return {key: map_leaves(item, leaf) for key, item in value.items()} if value else {}
-    if kind is slice:
-        return slice(*map_leaves((value.start, value.stop, value.step), leaf))
-    if issubclass(kind, tuple) and kind is not torch.Size:
-        return getattr(kind, "_make", kind)([map_leaves(item, leaf) for item in value])
-    return leaf(value)
-
-
-def _hollow(value: Any) -> tuple[Any, list[Any], list[Any]]:
-    """`value` with holes for its tensors, those tensors, each once, and all else that it holds."""
-    holes: dict[int, Hole] = {}
-    tensors: list[Any] = []
-    others: list[Any] = []
-
-    def replace(item: Any) -> Any:
-        if not hasattr(item, "__torch_function__") or isinstance(item, type):
-            others.append(item)
-            return item
-        if id(item) not in holes:
-            holes[id(item)] = Hole(len(tensors))
-            tensors.append(item)
-        return holes[id(item)]
-
-    return map_leaves(value, replace), tensors, others
-
-
-def fill(template: Any, tensors: Sequence[Any]) -> Any:
-    return map_leaves(template, lambda item: tensors[item.position] if type(item) is Hole else item)
-
-
-def _holes(template: Any) -> list[int]:
-    if template is None:
-        return []
-    return sorted({item.position for item in _hollow(template)[2] if type(item) is Hole})
-
-
-def _is_flat(template: Any, count: int) -> bool:
-    """Whether it is a tensor, or `count` different ones in a sequence that its type can rebuild."""
-    if type(template) is Hole:
-        return True
-    is_sequence = isinstance(template, (tuple, list)) and not hasattr(template, "_make")
-    return is_sequence and 0 < len(template) == count and all(type(t) is Hole for t in template)
 
 
 def is_constant(value: object) -> bool:
@@ -121,7 +66,7 @@ def _updated_statistics(function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     first = 1 if isinstance(function, types.FunctionType) else 3
     statistics = [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
     flags = [*args[5:6], kwargs.get("training"), kwargs.get("use_input_stats")]
-    return [] if any(flag is False for flag in flags) else _holes(statistics)
+    return [] if any(flag is False for flag in flags) else hole_positions(statistics)
 
 
 class _Recorded:
@@ -187,7 +132,7 @@ class Operation(_Recorded):
         self.name, self.is_query, in_place, is_opaque = traits_of(function)
         if inputs is not None and not in_place:
             args = tuple(map(inputs.taken_apart, args))
-        self.arguments, self._operands, constants = _hollow((args, kwargs))
+        self.arguments, self._operands, constants = hollow((args, kwargs))
         self.input_count = len(self._operands)
         self.generators: list[Any] = [torch.default_generator]
         self.generators += [item for item in constants if type(item) is torch.Generator]
@@ -195,9 +140,9 @@ class Operation(_Recorded):
             in_place |= kwargs.get("inplace") is True
             is_opaque |= any(kwargs.get(name) for name in ("max_norm", "sparse", "sparse_grad"))
         args, kwargs = self.arguments
-        self.written = self.outs = _holes(kwargs.get("out"))
+        self.written = self.outs = hole_positions(kwargs.get("out"))
         if in_place:
-            self.written = _holes([kwargs.get("out"), *[*args, *kwargs.values()][:1]])
+            self.written = hole_positions([kwargs.get("out"), *[*args, *kwargs.values()][:1]])
         if self.name in NORMS:
             self.written = sorted({*self.written, *_updated_statistics(function, args, kwargs)})
             self.writes_unversioned = not self.outs
@@ -217,7 +162,7 @@ class Operation(_Recorded):
             operands[i] = decode(given[i], dtype)
         args, kwargs = fill(self.arguments, operands)
         args = [item.build() if type(item) is Sparse else item for item in args]
-        template, results, values = _hollow(self._call(*args, **kwargs))
+        template, results, values = hollow(self._call(*args, **kwargs))
         return _Run(given, operands, template, values, results, [encode(t) for t in results])
 
     def _outputs(self, run: _Run) -> list[Tensor]:
@@ -281,7 +226,7 @@ class Operation(_Recorded):
                 return states, result
             _restore(states)
         self.is_on_device = True
-        self._call = on_device(self.function, device, map_leaves)
+        self._call = on_device(self.function, device)
         self.generators.append(DeviceGenerator(device))
         return run()
 
@@ -301,7 +246,7 @@ class Operation(_Recorded):
             fits = first == (Hole(0),) and self.written == [0] and places == [Place("operand", 0)]
         else:
             fits = all(place.kind == "output" and place.model is None for place in places)
-        return fits and _is_flat(template, len(places)) and all(t.numel() for t in tensors)
+        return fits and is_flat(template, len(places)) and all(t.numel() for t in tensors)
 
     def _drew(self, states: Sequence[tuple[torch.Generator, Tensor]]) -> bool:
         return any(word in self.name for word in SOMETIMES_RANDOM) or not all(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from finegrad._call import pytorch
+from finegrad._call import engine, functions, members, pytorch
 
 Gradients = tuple[Any, ...]
 # Takes a row's number, its seeds and whether more rows follow. None if it cannot hold a seed.
@@ -29,18 +29,18 @@ def _plain(sweep: Sweep, row: int, seeds: Gradients, again: bool) -> Any:
 
 
 def _batched_among(seeds: Gradients) -> Any:
-    return next((seed for seed in seeds if seed is not None and pytorch.is_batched(seed)), None)
+    return next((seed for seed in seeds if seed is not None and engine.is_batched(seed)), None)
 
 
 def _by_rows(sweep: Sweep, seeds: Gradients, model: Tensor | None, again: bool = False) -> Any:
     """One sweep, or one for each row if the pass is batched as `model` is."""
     if model is None:
         return _plain(sweep, 0, seeds, again)
-    split, join = pytorch.batch_converters(model)
+    split, join = engine.batch_converters(model)
     count = len(split(model))
-    columns = [split(s) if s is not None and pytorch.is_batched(s) else [s] * count for s in seeds]
+    columns = [split(s) if s is not None and engine.is_batched(s) else [s] * count for s in seeds]
     rows = []
-    with pytorch.outside_transforms():
+    with engine.outside_transforms():
         for row, values in enumerate(zip(*columns, strict=True)):
             more = again or row + 1 < count
             if (inner := _batched_among(values)) is None:
@@ -68,14 +68,14 @@ def _first_of(node: Any) -> tuple[Any, bool]:
     first = node
     while first.level > 0:
         first = first.next_functions[0][0]
-    return first, first is node or pytorch.will_run(first)
+    return first, first is node or engine.will_run(first)
 
 
 class _Pass:
     """What a backward pass carries from one level to the next, on the gradient of their token."""
 
     def __init__(self, node: Any, seeds: Gradients) -> None:
-        self.watched = node.graph.watched(node.level, pytorch.inputs_of_pass())
+        self.watched = node.graph.watched(node.level, engine.inputs_of_pass())
         self.seeds: list[Gradients] = []
         self.rows: dict[int, Any] = {}
         self.model = _batched_among(seeds) if self.watched else None
@@ -123,9 +123,9 @@ def apply(node: Any, *seeds: Any) -> Any:
 
 
 def _note_hooks(node: Any, output: Tensor) -> None:
-    node.graph.note_hooks(node.level, output, pytorch.adopt_hooks(node, output))
+    node.graph.note_hooks(node.level, output, members.adopt_hooks(node, output))
 
 
 def make_node(forward: Callable[..., Any]) -> Any:
     """The function that adds a node for the next level of a part of a tape."""
-    return pytorch.define_function(Finegrad, forward, apply, _note_hooks)
+    return functions.define_function(Finegrad, forward, apply, _note_hooks)

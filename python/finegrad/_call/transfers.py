@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from finegrad._call import pytorch
+from finegrad._call import modes, pytorch
+from finegrad._call.templates import map_leaves
 from finegrad._call.traits import traits_of
 
 Device = torch.device
@@ -61,11 +62,11 @@ def will_do(device: torch.device) -> bool:
 
 def default_device() -> torch.device | None:
     """The default device, if a call can have it and no other mode is active."""
-    mode = pytorch.only_device_mode()
+    mode = modes.only_device_mode()
     device = None if mode is None else resolve(mode.device)
     if device is None or not will_do(device):
         return None
-    pytorch.FOLLOWED_MODES.add(mode)
+    modes.FOLLOWED_MODES.add(mode)
     return device
 
 
@@ -218,11 +219,8 @@ class DeviceGenerator:
         self._module.set_rng_state(state[: self._size].clone(), self._device)
 
 
-def on_device(function: Callable[..., Any], device: torch.device, apply: Any) -> Any:
-    """`function` for host copies, run on the device so that it draws what PyTorch would.
-
-    `apply(value, f)` maps `f` over nested containers.
-    """
+def on_device(function: Callable[..., Any], device: torch.device) -> Any:
+    """`function` for host copies, run on the device so that it draws what PyTorch would."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         pairs: list[tuple[Tensor, Tensor]] = []
@@ -239,10 +237,10 @@ def on_device(function: Callable[..., Any], device: torch.device, apply: Any) ->
                     return original.copy_(sent) if sent._version else original
             return value.cpu() if isinstance(value, Tensor) else value
 
-        args, kwargs = apply((args, kwargs), send)
+        args, kwargs = map_leaves((args, kwargs), send)
         if not pairs or kwargs.get("device") is not None:
             kwargs["device"] = device
-        return apply(function(*args, **kwargs), bring_back)
+        return map_leaves(function(*args, **kwargs), bring_back)
 
     return run
 

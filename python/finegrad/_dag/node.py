@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from finegrad import _native
-from finegrad._call import pytorch
+from finegrad._call import engine, functions, modes
 from finegrad._dag import levels
 from finegrad._native import Wiring
 
@@ -73,7 +73,7 @@ def _gradients_by_levels(node: Any, operands: Sequence[Tensor], grad: Tensor) ->
         wirings, all_units = node.networks
         result = _by_levels(wirings, all_units, views)
     wanted = [view for view, is_needed in zip(views, needs, strict=True) if is_needed]
-    found = iter(pytorch.differentiate((result,), wanted, (grad,), create_graph))
+    found = iter(engine.differentiate((result,), wanted, (grad,), create_graph))
     return None, *(next(found) if is_needed else None for is_needed in needs)
 
 
@@ -90,15 +90,15 @@ class DagNet(Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         if not torch.is_grad_enabled():
-            if saved[0].numel() > MANY_VALUES and not pytorch.runs_every_node():
-                needs = False, *(n and pytorch.will_use(ctx, i) for i, n in enumerate(needs[1:]))
+            if saved[0].numel() > MANY_VALUES and not engine.runs_every_node():
+                needs = False, *(n and engine.will_use(ctx, i) for i, n in enumerate(needs[1:]))
             if (gradients := ctx.evaluation.backward(saved, grads[0], needs)) is not None:
                 return gradients
         return _gradients_by_levels(ctx, saved[1:], grads[0])
 
 
 _native.set_dag_node(
-    pytorch.base_apply.__get__(None, DagNet),
+    functions.base_apply.__get__(None, DagNet),
     (_C._are_functorch_transforms_active, _C._is_tracing, _C._len_torch_dispatch_stack),
-    pytorch.FORWARD_LEVEL,
+    modes.FORWARD_LEVEL,
 )

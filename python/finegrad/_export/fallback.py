@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from finegrad._call.encoding import WIDER, Sparse
-from finegrad._call.fallback import Gradient, Hole, Operation, fill, map_leaves
+from finegrad._call.fallback import Gradient, Operation
+from finegrad._call.templates import Hole, fill, map_leaves
 from finegrad._export.listing import Refusal
 from finegrad._export.module import Draft, runtime
 

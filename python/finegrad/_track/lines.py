@@ -33,7 +33,6 @@ class Role(enum.IntEnum):
     SEED = 4
     CHECKPOINT = 5
     OPTIMIZER = 6
-    FUNCTION = 7
 
 
 _ROLES = {
@@ -41,7 +40,6 @@ _ROLES = {
     _autograd.graph._engine_run_backward.__code__: Role.ENGINE,
     _autograd._make_grads.__code__: Role.SEED,
     torch.optim.Optimizer.profile_hook_step(print).__code__: Role.OPTIMIZER,
-    pytorch.function_apply.__func__.__code__: Role.FUNCTION,
 }
 
 

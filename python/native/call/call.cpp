@@ -105,7 +105,7 @@ bool is_in_plain_modes() {
   if (innermost != nullptr) return !innermost->passive;
   if (std::exchange(modes_known_at, openings) != openings) {
     has_plain_modes = true;  // for the ops of the question itself
-    has_plain_modes = adopt_modes() && !is_true(pytorch.module.attr("needs_pytorch")());
+    has_plain_modes = adopt_modes() && !is_true(pytorch.modes.attr("needs_pytorch")());
   }
   return has_plain_modes;
 }
@@ -141,7 +141,7 @@ void hand_over_for(std::string_view reason, std::span<PyObject* const> operands)
   for (PyObject* operand : operands) claim_objects(state, operand);
   state.origin = Origin::Shared;
   if (is_plain) return hand_over(state, /*body_continues=*/true);
-  pytorch.module.attr("outside_modes")(
+  pytorch.modes.attr("outside_modes")(
       nb::cpp_function([&] { hand_over(state, /*body_continues=*/true); }));
 }
 

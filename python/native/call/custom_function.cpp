@@ -10,7 +10,7 @@
 namespace finegrad::python {
 namespace {
 
-// From `finegrad._call.pytorch`, for as long as the process lasts.
+// From `finegrad._call.functions`, for as long as the process lasts.
 struct Known {
   nb::handle default_setup, pytorch_only;
 };
@@ -62,10 +62,11 @@ bool needs_pytorch(const Arguments& arguments) {
 }
 
 // The arguments, then the defaults that `forward` has for the rest. PyTorch finds those by
-// `inspect`, which no guard can follow. Null unless `forward` has positional parameters alone.
+// `inspect`, which no guard can follow. Null unless all parameters and arguments are positional.
 nb::object with_defaults(const Arguments& arguments) {
   const nb::object forward = nb::getattr(arguments.values[0], FINEGRAD_NAME("forward"));
-  if (!PyFunction_Check(forward.ptr()) || nb::hasattr(forward, FINEGRAD_NAME("__wrapped__")))
+  if (arguments.keywords != nullptr || !PyFunction_Check(forward.ptr()) ||
+      nb::hasattr(forward, FINEGRAD_NAME("__wrapped__")))
     return {};
   const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(forward.ptr()));
   PyObject* defaults = PyFunction_GET_DEFAULTS(forward.ptr());
@@ -76,27 +77,11 @@ nb::object with_defaults(const Arguments& arguments) {
   return missing <= 0 ? given : given + own(PyTuple_GetSlice(defaults, spare - missing, spare));
 }
 
-}  // namespace
-
-void load_custom_functions() {
-  const auto find = [](const char* name) { return nb::getattr(pytorch.module, name).release(); };
-  known = {find("DEFAULT_SETUP"), find("PYTORCH_ONLY_FUNCTIONS")};
-  load_custom_nodes();
-}
-
-nb::object apply_function(nb::handle original, const Arguments& arguments) {
-  if (active == nullptr || needs_pytorch(arguments)) return call_with(original, arguments);
-  if (nb::getattr(arguments.values[0], FINEGRAD_NAME("setup_context")).is(known.default_setup)) {
-    return apply_bound_function(original, arguments);
-  }
-  const nb::object bound = with_defaults(arguments);
-  if (!bound) return call_with(original, arguments);
-  const Objects all = items_of(bound.ptr());
-  return apply_bound_function(original, {all.data(), all.size(), nullptr});
+bool names_gradient_dtypes(nb::handle context) {
+  return !nb::getattr(context, FINEGRAD_NAME("output_grad_dtypes")).is_none();
 }
 
 nb::object apply_bound_function(nb::handle original, const Arguments& arguments) {
-  if (active == nullptr && !has_native(arguments)) return call_with(original, arguments);
   if (needs_pytorch(arguments)) {
     return run_in_pytorch(original, arguments, "a custom Function ran in PyTorch");
   }
@@ -114,14 +99,33 @@ nb::object apply_bound_function(nb::handle original, const Arguments& arguments)
   const nb::object result = run_forward(type, context, arguments);
   PyObject* returned = result.ptr();
   if (is_recorded && (std::ranges::any_of(spread(returned), is_unheld) ||
-                      std::ranges::any_of(inputs, is_unheld))) {
+                      std::ranges::any_of(inputs, is_unheld) || names_gradient_dtypes(context))) {
     const nb::object attributes = own(PyObject_GenericGetDict(context.ptr(), nullptr));
     const nb::object rest = nb::make_tuple(positional_of(arguments), attributes, result);
-    return run_in_pytorch(nb::getattr(pytorch.module, "record_function"),
+    return run_in_pytorch(nb::getattr(pytorch.functions, "record_function"),
                           {items_of(rest.ptr()).data(), 3, nullptr},
-                          "a custom Function returned a tensor that finegrad cannot hold");
+                          "a custom Function has a result or a gradient that finegrad cannot hold");
   }
   return record_custom_call(type, context, inputs, returned, is_recorded);
+}
+
+}  // namespace
+
+void load_custom_functions() {
+  const auto find = [](const char* name) { return nb::getattr(pytorch.functions, name).release(); };
+  known = {find("DEFAULT_SETUP"), find("PYTORCH_ONLY_FUNCTIONS")};
+  load_custom_nodes();
+}
+
+nb::object apply_function(nb::handle original, const Arguments& arguments) {
+  if (active == nullptr && !has_native(arguments)) return call_with(original, arguments);
+  const auto apply = [&](const Arguments& all) { return apply_bound_function(original, all); };
+  if (nb::getattr(arguments.values[0], FINEGRAD_NAME("setup_context")).is(known.default_setup))
+    return apply(arguments);
+  if (const nb::object all = with_defaults(arguments))
+    return with_arguments(all.ptr(), nullptr, apply);
+  const nb::object bound = call_with(nb::getattr(pytorch.functions, "bind_arguments"), arguments);
+  return with_arguments(items_of(bound.ptr())[0], items_of(bound.ptr())[1], apply);
 }
 
 }  // namespace finegrad::python

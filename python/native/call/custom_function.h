@@ -10,7 +10,4 @@ void load_custom_functions();
 // `Function.apply`, whose first argument is the class.
 nb::object apply_function(nb::handle original, const Arguments& arguments);
 
-// What `Function.apply` calls once it has bound the defaults of `forward`.
-nb::object apply_bound_function(nb::handle original, const Arguments& arguments);
-
 }  // namespace finegrad::python

@@ -15,7 +15,7 @@
 namespace finegrad::python {
 namespace {
 
-// From `finegrad._call.pytorch`, for as long as the process lasts.
+// From `finegrad._call.functions`, for as long as the process lasts.
 struct Known {
   nb::handle context_type, default_backward, once_code;
 };
@@ -272,7 +272,7 @@ nb::object deliver(PyObject* output, const Tensor& recorded, Objects inputs, Obj
 }  // namespace
 
 void load_custom_nodes() {
-  const auto find = [](const char* name) { return nb::getattr(pytorch.module, name).release(); };
+  const auto find = [](const char* name) { return nb::getattr(pytorch.functions, name).release(); };
   known = {find("Context"), find("DEFAULT_BACKWARD"), find("ONCE_DIFFERENTIABLE")};
 }
 

@@ -8,6 +8,7 @@
 
 #include <deque>
 
+#include "native/call/apply_door.h"
 #include "native/call/constructors.h"
 #include "native/call/custom_function.h"
 #include "native/call/fallback.h"
@@ -31,7 +32,8 @@ struct Doors {
   PyMappingMethods subscripts{};
   nb::object mode, push_mode, pop_mode, get_item, set_item;
   nb::object stand_ins, composites, redispatch;
-  nb::object base_apply, compiler;
+  nb::object compiler;
+  std::optional<ApplyDoor> apply;
   bool has_compiler = false;
   int depth = 0;
 };
@@ -142,16 +144,6 @@ int set_subscript(PyObject* self, PyObject* key, PyObject* value) {
   return nb::steal(guarded(write)) ? 0 : -1;
 }
 
-// What `Function.apply`, under any alias, calls in the end.
-PyObject* apply_in_base(PyObject* type, PyObject* args, PyObject* kwargs) {
-  return guarded([&] {
-    const nb::object all = nb::make_tuple(nb::handle(type)) + nb::handle(args);
-    return with_arguments(all.ptr(), kwargs, [](const Arguments& arguments) {
-      return apply_bound_function(doors.base_apply, arguments);
-    });
-  });
-}
-
 // A native object answers for the torch tensor that it stands for, or for one of its dtype.
 nb::object is_instance(nb::handle original, const Arguments& arguments) {
   if (arguments.count != 2 || arguments.keywords != nullptr) return call_with(original, arguments);
@@ -192,7 +184,7 @@ nb::object follow_modes(nb::handle original, const Arguments& arguments) {
     const Shut shut;
     if (shut.was_active()) pytorch.set_grad_enabled(modes.grad_enabled);
     result = call_with(original, arguments);
-    passive = !adopt_modes() || is_true(pytorch.module.attr("needs_pytorch")());
+    passive = !adopt_modes() || is_true(pytorch.modes.attr("needs_pytorch")());
   }
   // A thread without a call may have nothing to do with the bodies that are running.
   if (state == nullptr) {
@@ -226,7 +218,7 @@ nb::object choose_compiler(nb::handle original, const Arguments& arguments) {
 // `torch.cond` and its like need the compiler to see the tensors that their functions close over.
 nb::object run_control_flow(nb::handle original, const Arguments& arguments) {
   const bool is_body = own_call() != nullptr && own_call()->open;
-  return call_with(is_body ? nb::getattr(pytorch.module, "run_control_flow") : original, arguments);
+  return call_with(is_body ? nb::getattr(pytorch.doors, "run_control_flow") : original, arguments);
 }
 
 // PyTorch loads its compiler only on first use.
@@ -242,6 +234,7 @@ void find_compiler() {
 void swap_in() {
   if (doors.depth++ > 0) return;
   find_compiler();
+  doors.apply.emplace();
   for (const PointerSwap& swap : doors.pointers) *swap.place = swap.replacement;
   for (EntrySwap& swap : doors.entries) swap.swap_in();
 }
@@ -252,6 +245,7 @@ void swap_out() {
     if (*swap.place == swap.replacement) *swap.place = swap.replaced;
   }
   for (EntrySwap& swap : doors.entries) swap.swap_out();
+  doors.apply.reset();
   restore_module_lookups();
 }
 
@@ -272,7 +266,7 @@ nb::object load_module(nb::handle original, const Arguments& arguments) {
 }
 
 void add_entries(const char* list, Handler handler) {
-  for (const nb::handle entry : nb::getattr(pytorch.module, list)) {
+  for (const nb::handle entry : nb::getattr(pytorch.doors, list)) {
     nb::getattr(entry[0], entry[1]);  // raises if this PyTorch lacks it
     doors.entries.emplace_back(nb::object(entry[0]), nb::object(entry[1]), handler);
   }
@@ -292,11 +286,12 @@ void add_builtin(nb::handle function, vectorcallfunc replacement) {
   doors.pointers.push_back(pointer_swap(*place, replacement));
 }
 
-nb::object find(const char* name) { return nb::getattr(pytorch.module, name); }
+nb::object find(const char* name) { return nb::getattr(pytorch.doors, name); }
 
 // For a function in Python that is called from C, as a special method is.
 template <Handler kHandler>
 void add_function(nb::handle function) {
+  require_swappable(function, &PyFunction_Type);
   static const nb::handle original = find("copy_function")(function).release();
   const vectorcallfunc replacement = [](PyObject*, PyObject* const* values, size_t count,
                                         PyObject* keywords) {
@@ -306,21 +301,12 @@ void add_function(nb::handle function) {
       pointer_swap(reinterpret_cast<PyFunctionObject*>(function.ptr())->vectorcall, replacement));
 }
 
-void add_base_apply() {
-  static PyMethodDef replacement = {
-      "apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(apply_in_base)),
-      METH_CLASS | METH_VARARGS | METH_KEYWORDS, nullptr};
-  auto* descriptor = reinterpret_cast<PyMethodDescrObject*>(find("base_apply").ptr());
-  doors.base_apply = own(PyDescr_NewClassMethod(PyDescr_TYPE(descriptor), descriptor->d_method));
-  doors.pointers.push_back(pointer_swap(descriptor->d_method, &replacement));
-}
-
 void load_pointer_swaps() {
   add_function<call_module>(find("module_call"));
   add_function<set_module_attribute>(find("module_setattr"));
   add_function<leave_to_pytorch>(find("new_parameter"));
-  doors.pointers.push_back(class_method_swap(find("function_apply"), apply_function));
-  add_base_apply();
+  if (const nb::object apply = find("function_apply"); Py_IS_TYPE(apply.ptr(), &PyClassMethod_Type))
+    doors.pointers.push_back(class_method_swap(apply, apply_function));
   add_builtin(pytorch.is_grad_enabled, get_grad_mode);
   add_builtin(pytorch.set_grad_enabled, set_grad_mode);
   for (const EntryPoint& entry : entry_points()) {
@@ -339,15 +325,16 @@ void load_pointer_swaps() {
 }  // namespace
 
 void load_doors() {
-  doors.mode = find("make_mode")(make_door(intercept_mode));
-  doors.push_mode = find("push_mode");
-  doors.pop_mode = find("pop_mode");
+  doors.mode = pytorch.modes.attr("make_mode")(make_door(intercept_mode));
+  doors.push_mode = pytorch.modes.attr("push_mode");
+  doors.pop_mode = pytorch.modes.attr("pop_mode");
   doors.get_item = pytorch.tensor_type.attr("__getitem__");
   doors.set_item = pytorch.tensor_type.attr("__setitem__");
   doors.stand_ins = find("STAND_INS");
   doors.composites = find("COMPOSITES");
   doors.redispatch = find("redispatch");
   doors.compiler = find("COMPILER_CHOICE");
+  load_apply_door();
   load_module_calls();
   load_pointer_swaps();
   add_entries("ISINSTANCE", is_instance);

@@ -153,7 +153,7 @@ void bind_graph(nb::module_& module) {
   const nb::module_ graph = nb::module_::import_("finegrad._call.graph");
   const auto find = [&](const char* name) { return nb::getattr(graph, name).release(); };
   known = {graph.attr("make_node")(make_door(export_level)).release(),
-           nb::getattr(pytorch.module, "follow_hooks").release(), find("ANCHOR")};
+           nb::getattr(pytorch.members, "follow_hooks").release(), find("ANCHOR")};
   nb::class_<GraphPart> part(module, "GraphPart");
   part.def("note_hooks", note_hooks)
       .def("result_count",

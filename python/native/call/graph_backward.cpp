@@ -151,7 +151,7 @@ std::vector<size_t> leaves_asked(const GraphPart& part, nb::handle first_node) {
   for (size_t i = 0; i < part.leaves.size(); ++i) {
     const bool is_cheap_to_ask = modes.grad_enabled || source_of(part.leaves[i].get())->snapshot;
     if (all || part.leaves.size() == 1 || !is_cheap_to_ask ||
-        pytorch.module.attr(FINEGRAD_NAME("will_use"))(first_node, i).is(Py_True)) {
+        pytorch.engine.attr(FINEGRAD_NAME("will_use"))(first_node, i).is(Py_True)) {
       asked.push_back(i);
     }
   }
@@ -231,14 +231,14 @@ std::vector<size_t> watched(const GraphPart& part, size_t level, nb::handle aske
   return found;
 }
 
-int64_t current_pass() { return nb::cast<int64_t>(pytorch.module.attr("current_pass")()); }
+int64_t current_pass() { return nb::cast<int64_t>(pytorch.engine.attr("current_pass")()); }
 
 // The part that gave this one, if the running pass is yet to sweep that in one go.
 GraphPart* waiting_parent(const GraphPart& part) {
   const nb::object node = part.parent ? part.parent() : nb::none();
-  if (node.is_none() || !is_true(pytorch.module.attr("will_run")(node))) return nullptr;
+  if (node.is_none() || !is_true(pytorch.engine.attr("will_run")(node))) return nullptr;
   auto& parent = nb::cast<GraphPart&>(nb::getattr(node, "graph"));
-  const nb::object asked = pytorch.module.attr("inputs_of_pass")();
+  const nb::object asked = pytorch.engine.attr("inputs_of_pass")();
   const bool waits = parent.last_pass != current_pass() &&
                      watched(parent, parent.first_result.size() - 1, asked).empty();
   return waits ? &parent : nullptr;

@@ -360,8 +360,8 @@ class Handover {
   }
 
   static void move_attributes(NativeTensor* object, nb::handle real, const Node* node) {
-    pytorch.module.attr("move_attributes")(nb::handle(object->dict), real,
-                                           node != nullptr ? node->order : 0);
+    pytorch.members.attr("move_attributes")(nb::handle(object->dict), real,
+                                            node != nullptr ? node->order : 0);
   }
 
   State& state_;

@@ -16,7 +16,7 @@ namespace {
 using Member = nb::object (*)(nb::handle function, const Arguments& arguments);
 
 struct Row {
-  const char* name;  // its key in `finegrad._call.pytorch.MEMBERS`
+  const char* name;  // its key in `finegrad._call.members.MEMBERS`
   Member run;
 };
 
@@ -127,8 +127,8 @@ nb::object register_hook(nb::handle /*function*/, const Arguments& arguments) {
     return gradient_of(result.is_none() ? passed.ptr() : result.ptr());
   };
   const std::function<void()> remove = add_hook(*value, run);
-  return pytorch.module.attr("HookHandle")(self, nb::handle(given), value->root().node->order,
-                                           nb::cpp_function([remove] { remove(); }));
+  return pytorch.members.attr("HookHandle")(self, nb::handle(given), value->root().node->order,
+                                            nb::cpp_function([remove] { remove(); }));
 }
 
 // A computed tensor's gradient is retained by PyTorch, which follows it through writes.
@@ -151,8 +151,8 @@ nb::object describe(nb::handle function, const Arguments& arguments) {
   nb::object shown;
   {
     const Quiet quiet;
-    shown = pytorch.module.attr("look_alike")(export_tensor(*inner), inner->requires_grad(),
-                                              inner_result(self) != nullptr);
+    shown = pytorch.members.attr("look_alike")(export_tensor(*inner), inner->requires_grad(),
+                                               inner_result(self) != nullptr);
   }
   std::vector<PyObject*> values(all_of(arguments).begin(), all_of(arguments).end());
   values[0] = shown.ptr();
@@ -162,7 +162,7 @@ nb::object describe(nb::handle function, const Arguments& arguments) {
 // Memory that finegrad lent to PyTorch cannot grow, so a tensor that must moves out of it first.
 nb::object resize(nb::handle function, const Arguments& arguments) {
   hand_over_for("it resizes a tensor", all_of(arguments));
-  const nb::object make_room = pytorch.module.attr("make_room")(function);
+  const nb::object make_room = pytorch.members.attr("make_room")(function);
   call_unwrapped(make_room, arguments);
   return {};
 }
@@ -190,7 +190,7 @@ constexpr Row kRows[] = {
 }  // namespace
 
 void load_members() {
-  const nb::object callables = pytorch.module.attr("MEMBERS");
+  const nb::object callables = pytorch.members.attr("MEMBERS");
   positions = nb::dict().release();
   for (size_t i = 0; i < std::size(kRows); ++i) positions[callables[kRows[i].name]] = i;
 }

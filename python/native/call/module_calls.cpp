@@ -124,7 +124,7 @@ bool is_plain_store(PyObject* module, PyObject* name, PyObject* value) {
 void load_module_calls() {
   const nb::object module = pytorch.module.attr("Module");
   known = {nb::getattr(pytorch.module, "Module").release(),
-           nb::getattr(pytorch.module, "GLOBAL_MODULE_HOOKS").release(),
+           nb::getattr(pytorch.doors, "GLOBAL_MODULE_HOOKS").release(),
            nb::getattr(module, "_call_impl").release(),
            nb::getattr(module, "__getattr__").release(),
            as_type(module)->tp_getattro,

@@ -135,7 +135,7 @@ void fetch_imports(Imports& imports) {
 }
 
 void adopt_default_device(Imports& imports) {
-  static const nb::handle mode_count = nb::getattr(pytorch.module, "function_mode_count").release();
+  static const nb::handle mode_count = nb::getattr(pytorch.modes, "function_mode_count").release();
   if (!is_true(mode_count())) return;
   const Shut shut;
   nb::object device = devices("default_device")();

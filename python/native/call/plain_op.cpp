@@ -63,7 +63,7 @@ class Pass {
 
   // A gradient or None for each input that was wanted.
   nb::tuple run() const {
-    static const nb::handle engine = nb::getattr(pytorch.module, "run_backward").release();
+    static const nb::handle engine = nb::getattr(pytorch.engine, "run_backward").release();
     return nb::borrow<nb::tuple>(engine(nb::tuple(outputs_), nb::tuple(seeds_), true, false,
                                         nb::tuple(inputs_), true, false));
   }

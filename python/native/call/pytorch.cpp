@@ -105,6 +105,11 @@ std::optional<Memory> describe(PyObject* real, bool on_cpu) {
 
 void load_pytorch() {
   pytorch.module = nb::module_::import_("finegrad._call.pytorch").release();
+  pytorch.doors = nb::module_::import_("finegrad._call.doors").release();
+  pytorch.engine = nb::module_::import_("finegrad._call.engine").release();
+  pytorch.functions = nb::module_::import_("finegrad._call.functions").release();
+  pytorch.members = nb::module_::import_("finegrad._call.members").release();
+  pytorch.modes = nb::module_::import_("finegrad._call.modes").release();
   const auto find = [](const char* name) { return nb::getattr(pytorch.module, name).release(); };
   pytorch.tensor_type = find("Tensor");
   pytorch.parameter_type = find("Parameter");
@@ -113,8 +118,8 @@ void load_pytorch() {
   pytorch.get_default_dtype = find("get_default_dtype");
   pytorch.disable_torch_function = find("DisableTorchFunction");
   pytorch.increment_version = find("increment_version");
-  pytorch.keeps_graph = find("keeps_graph");
-  pytorch.runs_every_node = find("runs_every_node");
+  pytorch.keeps_graph = nb::getattr(pytorch.engine, "keeps_graph").release();
+  pytorch.runs_every_node = nb::getattr(pytorch.engine, "runs_every_node").release();
   exchange = static_cast<const Exchange*>(
       nb::borrow<nb::capsule>(find("exchange_api")).data("dlpack_exchange_api"));
 }

@@ -8,9 +8,10 @@
 
 namespace finegrad::python {
 
-// The attributes of `finegrad._call.pytorch` that are used often. They last as long as the process.
+// Modules of `finegrad._call`, and what is used often of them. They last as long as the process.
 struct PyTorch {
-  nb::handle module;
+  nb::handle module;  // `pytorch`
+  nb::handle doors, engine, functions, members, modes;
   nb::handle tensor_type, parameter_type;
   nb::handle is_grad_enabled, set_grad_enabled, get_default_dtype;
   nb::handle disable_torch_function, increment_version;

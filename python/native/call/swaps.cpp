@@ -59,6 +59,13 @@ PyObject* unswapped(PyObject* object) noexcept {
   return Py_IS_TYPE(object, door_type) ? as_door(object).original : object;
 }
 
+void require_swappable(nb::handle object, PyTypeObject* type) {
+  if (Py_IS_TYPE(object.ptr(), type)) return;
+  fail("import finegrad: expected PyTorch's ", nb::repr(object).c_str(), " to be a ", type->tp_name,
+       ", got a ", Py_TYPE(object.ptr())->tp_name,
+       ". Install a version of PyTorch that finegrad's README names.");
+}
+
 PointerSwap class_method_swap(nb::handle method, Handler handler) {
   const auto* member = reinterpret_cast<PyMemberDescrObject*>(
       _PyType_Lookup(&PyClassMethod_Type, FINEGRAD_NAME("__func__").ptr()));

@@ -35,6 +35,9 @@ class EntrySwap {
   nb::object replaced_;  // null if the class inherits the name
 };
 
+// Throws unless PyTorch's object is of the type whose structure a swap is about to change.
+void require_swappable(nb::handle object, PyTypeObject* type);
+
 // A pointer in one of CPython's structures.
 struct PointerSwap {
   void** place;

@@ -116,7 +116,7 @@ nb::object autograd_backward(nb::handle /*function*/, const Arguments& arguments
 nb::object autograd_grad(nb::handle function, const Arguments& arguments) {
   if (arguments.count != 2) return {};
   if (flag(arguments, 7, "is_grads_batched", false))
-    return call_with(nb::getattr(pytorch.module, "grad_by_rows"), arguments);
+    return call_with(nb::getattr(pytorch.engine, "grad_by_rows"), arguments);
   const std::optional<Start> start = start_of(arguments, 2, "grad_outputs");
   const std::optional<Tensors> inputs = differentiable(arguments.values[1]);
   const std::vector<PyObject*> objects = listed(arguments.values[1]);

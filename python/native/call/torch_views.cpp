@@ -14,7 +14,7 @@ nb::tuple geometry_of(const Layout& layout, int64_t offset) {
 // The gradient of a view of a tensor whose elements overlap goes to the elements that it names.
 nb::object steered(nb::object view, int64_t size, const nb::tuple& place,
                    const nb::tuple& base_place) {
-  pytorch.module.attr("steer_gradient")(view, size, place, base_place);
+  pytorch.engine.attr("steer_gradient")(view, size, place, base_place);
   return view;
 }
 

@@ -55,9 +55,9 @@ bool holds_other_device(PyObject* value, int depth) {
 }  // namespace
 
 void load_ambient() {
-  torch.mode_count = nb::getattr(pytorch.module, "function_mode_count").release();
-  torch.forward_ad = nb::object(pytorch.module.attr("FORWARD_LEVEL")[0]).release();
-  torch.current_level = nb::object(pytorch.module.attr("FORWARD_LEVEL")[1]).release();
+  torch.mode_count = nb::getattr(pytorch.modes, "function_mode_count").release();
+  torch.forward_ad = nb::object(pytorch.modes.attr("FORWARD_LEVEL")[0]).release();
+  torch.current_level = nb::object(pytorch.modes.attr("FORWARD_LEVEL")[1]).release();
   torch.dual_level = under("forward-mode AD");
   torch.other_device =
       because("a tensor that is not on the CPU cannot be copied there, so the plain function ran",
@@ -65,7 +65,7 @@ void load_ambient() {
               "memory, and outside a CUDA graph capture.");
   try {
     nb::getattr(torch.forward_ad, torch.current_level);
-    for (const nb::handle mode : pytorch.module.attr("unfollowed_modes")())
+    for (const nb::handle mode : pytorch.modes.attr("unfollowed_modes")())
       torch.modes.push_back({nb::object(mode[0]).release(), under(nb::str(mode[1]).c_str())});
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_AttributeError)) throw;

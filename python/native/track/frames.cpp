@@ -30,9 +30,13 @@ track::Text ModulePaths::find_by_attributes(const void* attributes) const {
 void Frames::start(nb::handle entry, nb::handle discover) {
   entry_ = nb::borrow(entry);
   discover_ = nb::borrow(discover);
+  apply_door_.emplace();
 }
 
-void Frames::stop() { entry_ = discover_ = nb::none(); }
+void Frames::stop() {
+  entry_ = discover_ = nb::none();
+  apply_door_.reset();
+}
 
 Frames::Role Frames::role_of(PyObject* code) {
   if (const auto known = codes_.find(code); known != codes_.end()) return known->second.role;
@@ -106,13 +110,15 @@ track::Text Frames::module_of(std::span<PyObject* const> unframed,
 }
 
 track::Text Frames::saver() {
+  if (PyTypeObject* function = function_being_applied()) {
+    const bool is_own =
+        is_true(nb::getattr(function, "__module__").attr("startswith")("finegrad."));
+    if (!is_own) return intern(log_, nb::getattr(function, "__name__"));
+  }
   track::Text name = 0;
-  walk_frames([&](PyFrameObject* frame, PyCodeObject* code) {
-    const Role role = role_of(reinterpret_cast<PyObject*>(code));
-    if (role == Role::Checkpoint) name = log_.intern("checkpoint");
-    if (role == Role::Function) {
-      name = intern(log_, local_of(frame, FINEGRAD_NAME("cls")).attr("__name__"));
-    }
+  walk_frames([&](PyFrameObject* /*frame*/, PyCodeObject* code) {
+    if (role_of(reinterpret_cast<PyObject*>(code)) == Role::Checkpoint)
+      name = log_.intern("checkpoint");
     return false;
   });
   return name;

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
+#include "native/call/apply_door.h"
 #include "native/track/support.h"
 
 namespace finegrad::python {
@@ -28,7 +30,7 @@ class ModulePaths {
 class Frames {
  public:
   // What a piece of code means to an op that runs below it. As `Role` in `finegrad._track.lines`.
-  enum class Role { User, Library, ModuleCall, Engine, Seed, Checkpoint, Optimizer, Function };
+  enum class Role { User, Library, ModuleCall, Engine, Seed, Checkpoint, Optimizer };
 
   struct Context {
     track::Id line = track::kNone;
@@ -68,6 +70,7 @@ class Frames {
 
   track::Log& log_;
   nb::object entry_ = nb::none(), discover_ = nb::none();
+  std::optional<ApplyDoor> apply_door_;  // a custom function's `apply` may have no frame
   std::unordered_map<const PyObject*, Code> codes_;
   std::map<std::tuple<track::Id, PyObject*, int>, track::Id> lines_;  // by caller and call
 };

@@ -1,8 +1,9 @@
 """`torch.autograd.Function` behaves as in PyTorch on native tensors."""
 
+import pytest
 import torch
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 import finegrad
 
@@ -179,3 +180,63 @@ def test_what_backward_stores_is_a_torch_tensor(jit):
     for _ in range(ROUNDS):
         x = leaf()
         yield grads(f(x), x), seen, type(seen[-1]), total, total._version
+
+
+class Steep(Function):
+    @staticmethod
+    def forward(x, slope=3.0, *, shift=0.0):
+        return x + shift
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.slope = inputs[1]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope, None
+
+
+class Flat(Steep):
+    @staticmethod
+    def forward(x, slope=0.25):
+        return x + 1
+
+
+scale, flat = Scale.apply, Flat.apply
+
+test_an_alias_of_apply_keeps_the_custom_backward = same_gradients(
+    lambda x, w: scale(x * 2, 2.0, w) + flat(x * w), (4,), (4,)
+)
+test_apply_binds_keywords_and_defaults = same_gradients(
+    lambda x: flat(x * 2, slope=5.0) * Flat.apply(x * x) + Steep.apply(x * 3, shift=1.0)
+)
+
+
+def test_an_alias_of_apply_replays():
+    f = finegrad.jit(lambda x: flat(x * 2) * x)
+    for _ in range(ROUNDS):
+        f(leaf())
+    assert finegrad.explain(f).mode == "replay"
+
+
+@pytest.mark.skipif(
+    not hasattr(FunctionCtx, "set_output_grad_dtype"), reason="this PyTorch lacks the method"
+)
+def test_backward_gets_the_dtype_that_forward_asks_for():
+    seen = []
+
+    def forward(ctx, x):
+        ctx.set_output_grad_dtype(torch.float64)
+        return x * 2
+
+    def backward(ctx, grad):
+        seen.append(grad.dtype)
+        return grad * 5
+
+    custom = function(forward, backward)
+    f = finegrad.jit(lambda x: custom.apply(x + 1) * 3)
+    for _ in range(ROUNDS):
+        x = leaf()
+        f(x).sum().backward()
+        assert x.grad.tolist() == [15] * 4
+    assert seen == [torch.float64] * ROUNDS
