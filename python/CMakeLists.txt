@@ -1,4 +1,18 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+# The extension reads bytecode and changes the interpreter's structures, and the GIL guards its
+# state. On a Python that it was not written for, it could give wrong answers.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(COMMAND ${Python_EXECUTABLE} -c
+  "import sysconfig; print(sysconfig.get_config_var('Py_GIL_DISABLED') or 0)"
+  OUTPUT_VARIABLE is_free_threaded OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(is_free_threaded)
+  message(FATAL_ERROR "finegrad: expected a Python with the GIL, got the free-threaded "
+    "${Python_EXECUTABLE}. Use the default build of CPython.")
+endif()
+if(Python_VERSION VERSION_LESS 3.10 OR Python_VERSION VERSION_GREATER_EQUAL 3.15)
+  message(FATAL_ERROR "finegrad: expected CPython 3.10 to 3.14, got ${Python_VERSION}. "
+    "Use one of those, or a later finegrad.")
+endif()
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)

@@ -15,6 +15,19 @@ namespace {
 
 thread_local CensusTaker* taker = nullptr;
 
+// Whether a debugger, a coverage tool or a profiler has claimed its place in `sys.monitoring`.
+bool is_monitored() {
+#if PY_VERSION_HEX >= 0x030C0000
+  constexpr int kTools = 3;
+  static const nb::handle get_tool =
+      nb::getattr(nb::module_::import_("sys").attr("monitoring"), "get_tool").release();
+  for (int tool = 0; tool < kTools; ++tool) {
+    if (!get_tool(tool).is_none()) return true;
+  }
+#endif
+  return false;
+}
+
 }  // namespace
 
 std::string place_of(PyCodeObject* code, int line) {
@@ -60,12 +73,13 @@ Reason census_cut_short() {
   return because("the body loads a module, calls `eval` or `exec`, or starts a debugger", kMoveOut);
 }
 
-bool CensusTaker::is_possible() { return taker == nullptr && can_nest(); }
+bool CensusTaker::is_possible() { return taker == nullptr && can_nest() && !is_monitored(); }
 
+// No hook is told of the lines that run inside another hook, as at a debugger's prompt.
 bool CensusTaker::can_nest() {
   const PyThreadState* thread = PyThreadState_Get();
   return thread->c_tracefunc == (taker == nullptr ? nullptr : on_event) &&
-         thread->c_profilefunc == nullptr;
+         thread->c_profilefunc == nullptr && thread->tracing == 0;
 }
 
 void CensusTaker::include(const std::shared_ptr<const Census>& census) {

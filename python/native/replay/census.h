@@ -48,7 +48,8 @@ class CensusTaker {
  public:
   // Whether no debugger, profiler or other census watches this thread.
   static bool is_possible();
-  // Whether no debugger or profiler does. A census within another counts for both.
+  // The same within a call for which that held, where a census may already be running. A census
+  // within another counts for both.
   static bool can_nest();
   // Counts these lines as run, if a census is being taken.
   static void include(const std::shared_ptr<const Census>& census);

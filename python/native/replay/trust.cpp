@@ -81,11 +81,12 @@ constexpr std::string_view kDynamicAttributes =
     "__setattr__ format format_map";
 // Ways out of the objects that are walked, and facts about a tensor that no plan checks.
 constexpr std::string_view kUnlistedAttributes =
-    "__builtins__ __closure__ __code__ __defaults__ __globals__ __kwdefaults__ __self__ "
-    "__subclasses__ __traceback__ ag_frame cr_frame gi_frame "
+    "__annotate__ __builtins__ __closure__ __code__ __defaults__ __globals__ __kwdefaults__ "
+    "__self__ __subclasses__ __traceback__ __type_params__ ag_frame cr_frame gi_frame "
     "const_data_ptr data_ptr tofile";
 constexpr std::string_view kUnlistedInLibraries =
-    "_InferenceMode _set_multithreading_enabled _set_view_replay_enabled warn";
+    "_InferenceMode _push_node_creation_hook _set_multithreading_enabled _set_view_replay_enabled "
+    "warn";
 
 constexpr const char* kImplicitAttributes[] = {
     "__call__",        "__getattr__",         "__setattr__", "__wrapped__",

@@ -1,4 +1,4 @@
-// Reads the bytecode of CPython 3.10 to 3.13. Opcodes are found by name, as their numbers differ.
+// Reads the bytecode of CPython 3.10 to 3.14. Opcodes are found by name, as their numbers differ.
 #include "native/replay/vocabulary.h"
 
 #include <array>
@@ -8,9 +8,11 @@ namespace finegrad::python {
 namespace {
 
 enum class Use : uint8_t {
+  Unknown,  // it prevents replay
   None,
   Extend,
   Constant,
+  SmallInt,
   Global,
   Attribute,
   Variable,
@@ -20,13 +22,21 @@ enum class Use : uint8_t {
 };
 
 struct Opcode {
-  Use use = Use::None;
+  Use use = Use::Unknown;
   int flag_bits = 0;  // the low bits of its argument that are not part of the index
 };
 
 std::array<Opcode, 256> read_opcodes() {
   std::array<Opcode, 256> table;
-  const nb::object numbers = nb::module_::import_("opcode").attr("opmap");
+  const nb::module_ opcodes = nb::module_::import_("opcode");
+  const nb::object numbers = opcodes.attr("opmap");
+  // An instruction that takes a name, a cell or a constant must have a row below.
+  const nb::object reaching =
+      opcodes.attr("hasname") + opcodes.attr("hasfree") + opcodes.attr("hasconst");
+  for (size_t number = 0; number < table.size(); ++number) {
+    const bool exists = numbers.attr("__contains__")(opcodes.attr("opname")[number]).is(Py_True);
+    if (exists && !is_true(reaching.attr("count")(number))) table[number].use = Use::None;
+  }
   const auto set = [&](Use use, std::initializer_list<const char*> names, int flag_bits = 0) {
     for (const char* name : names) {
       const auto number = nb::cast<size_t>(numbers.attr("get")(name, table.size()));
@@ -34,7 +44,9 @@ std::array<Opcode, 256> read_opcodes() {
     }
   };
   set(Use::Extend, {"EXTENDED_ARG"});
-  set(Use::Constant, {"LOAD_CONST"});
+  set(Use::Constant, {"LOAD_CONST", "RETURN_CONST", "KW_NAMES"});
+  set(Use::SmallInt, {"LOAD_SMALL_INT"});
+  set(Use::None, {"MAKE_CELL", "LOAD_CLOSURE", "STORE_NAME", "DELETE_NAME"});
   set(Use::Global, {"LOAD_GLOBAL"}, PY_VERSION_HEX >= 0x030B0000 ? 1 : 0);
   set(Use::Global, {"STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"});
   set(Use::Attribute, {"LOAD_ATTR"}, PY_VERSION_HEX >= 0x030C0000 ? 1 : 0);
@@ -74,6 +86,9 @@ Vocabulary::Vocabulary(const Census& census) {
   for (const auto& [key, code] : census.codes()) {
     if (code.author != Author::Finegrad) read(code);
   }
+  // From Python 3.14, a class keeps its annotations under another name.
+  if (is_used("__annotations__"))
+    add_attribute(FINEGRAD_NAME("__annotations_cache__"), Author::User);
   for (const auto& [name, attribute] : attributes) {
     const Verdict verdict =
         judge_attribute(name, attribute.by_user ? Author::User : Author::Library);
@@ -88,7 +103,7 @@ void Vocabulary::read(const Census::Code& code) {
   const bool in_project = by_user && is_project_file(text_of(code.get()->co_filename));
   const nb::bytes bytecode(code.object.attr("co_code"));
   const auto* bytes = static_cast<const uint8_t*>(bytecode.data());
-  std::array<nb::handle, 2> constants;  // the last two, of which an import's level is the first
+  std::array<nb::object, 2> constants;  // the last two, of which an import's level is the first
   size_t argument = 0;
   for (size_t at = 0; at < bytecode.size(); at += 2) {
     const Opcode& op = opcode(bytes[at]);
@@ -101,8 +116,13 @@ void Vocabulary::read(const Census::Code& code) {
 
     nb::object name;
     if (op.use == Use::Constant) {
-      constants = {constants[1], PyTuple_GET_ITEM(code.get()->co_consts, index)};
-      if (by_user) literals.push_back(nb::borrow(constants[1]));
+      constants = {constants[1], nb::borrow(PyTuple_GET_ITEM(code.get()->co_consts, index))};
+      if (by_user) literals.push_back(constants[1]);
+    } else if (op.use == Use::SmallInt) {
+      constants = {constants[1], nb::int_(index)};
+    } else if (op.use == Use::Unknown) {
+      refuse("the body has an instruction that finegrad does not know at " +
+             place_of(code.get(), line));
     } else if (op.use == Use::Pattern) {
       dynamic = true;
     } else if (op.use == Use::Class) {

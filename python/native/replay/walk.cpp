@@ -311,8 +311,8 @@ void Walker::add_name(PyObject* name) {
 // Once names are computed, any string may be one.
 void Walker::add_strings(PyObject* value) {
   if (!names_.dynamic) return;
-  if (PyTuple_Check(value)) {
-    for (const nb::handle item : nb::borrow<nb::tuple>(value)) add_strings(item.ptr());
+  if (PyTuple_CheckExact(value) || PyFrozenSet_CheckExact(value)) {
+    for (const nb::handle item : nb::handle(value)) add_strings(item.ptr());
   } else if (PyUnicode_Check(value) && PyUnicode_IsIdentifier(value) == 1) {
     const std::string name(text_of(value));
     if (judge_attribute(name, Author::User) == Verdict::Unlisted && !survey_.refusal) {

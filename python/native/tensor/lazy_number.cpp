@@ -64,6 +64,12 @@ void LazyNumber::become_real() {
   auto* body = reinterpret_cast<std::byte*>(&ob_base + 1);
   std::memset(body, 0, sizeof(LazyNumber) - sizeof(PyObject));
   std::memcpy(body, real.ptr() + 1, size - sizeof(PyObject));
+#if PY_VERSION_HEX >= 0x030E0000
+  // This bit marks the interpreter's own small ints, which are never freed.
+  constexpr uintptr_t kImmortal = 4;
+  if (PyLong_Check(real.ptr()))
+    reinterpret_cast<PyLongObject*>(this)->long_value.lv_tag &= ~kImmortal;
+#endif
   Py_SET_TYPE(&ob_base, Py_TYPE(real.ptr()));
 }
 

@@ -124,6 +124,39 @@ def test_a_profiler_gets_eager_calls():
         for _ in range(3):
             assert_matches(f, wave, leaf())
     assert explain(f).native
+    assert "profiler" in explain(f).reason
+
+
+def test_calls_from_inside_a_tracer_are_not_replayed_blindly():
+    settings, results = {"gain": 1.0}, []
+    f = jit(lambda x: x * settings["gain"])
+
+    def prompt(frame, event, arg):
+        sys.settrace(None)
+        for gain in (1.0, 1.0, 1.0, 1.0, 5.0):
+            settings["gain"] = gain
+            results.append(f(torch.ones(())).item())
+
+    sys.settrace(prompt)
+    leaf()
+    assert results == [1, 1, 1, 1, 5]
+
+
+@pytest.mark.skipif(not hasattr(sys, "monitoring"), reason="Python has it from 3.12")
+def test_a_monitoring_tool_sees_every_call():
+    f, entered, monitoring = warmed(jit(wave)), [], sys.monitoring
+    tool, start = monitoring.DEBUGGER_ID, monitoring.events.PY_START
+    monitoring.use_tool_id(tool, "test")
+    try:
+        monitoring.register_callback(tool, start, lambda code, offset: entered.append(code))
+        monitoring.set_events(tool, start)
+        f(leaf())
+    finally:
+        monitoring.set_events(tool, 0)
+        monitoring.register_callback(tool, start, None)
+        monitoring.free_tool_id(tool)
+    assert wave.__code__ in entered
+    assert modes(f, [(leaf(),)]) == "r"
 
 
 @pytest.mark.parametrize("failing_call", range(2))
