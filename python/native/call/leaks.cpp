@@ -70,6 +70,17 @@ void replace_in_attributes(PyObject* object) {
   replace_in_dict(own(PyObject_GenericGetDict(object, nullptr)));
 }
 
+// Drops what the interpreter has cached of the class under `base` whose attributes are in `dict`.
+// No other class may be touched: from Python 3.13, one that has changed often is never cached
+// again.
+void invalidate_owner(PyObject* dict, PyTypeObject* base) {
+  if (base->tp_dict == dict) PyType_Modified(base);
+  const nb::object heirs = nb::handle(&PyType_Type).attr("__subclasses__")(nb::handle(base));
+  for (PyObject* heir : items_of(heirs.ptr())) {
+    if (as_type(heir)->tp_base == base) invalidate_owner(dict, as_type(heir));
+  }
+}
+
 void replace_in(PyObject* holder) {
   static const nb::handle deque =
       nb::getattr(nb::module_::import_("collections"), "deque").release();
@@ -79,7 +90,7 @@ void replace_in(PyObject* holder) {
     replace_in_dict(holder);
     // It may be a class's, whose attributes the interpreter caches without a reference.
     if (PyDict_GetItem(holder, FINEGRAD_NAME("__module__").ptr()) != nullptr) {
-      PyType_Modified(&PyBaseObject_Type);
+      invalidate_owner(holder, &PyBaseObject_Type);
     }
   } else if (PyCell_Check(holder)) {
     PyCell_Set(holder, nb::borrow(unwrapped(PyCell_GET(holder))).ptr());
