@@ -21,6 +21,8 @@ file(GLOB_RECURSE native_sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${native_sources})
 target_include_directories(_native PRIVATE .)
 target_link_libraries(_native PRIVATE finegrad)
+set_source_files_properties(native/module.cpp PROPERTIES
+  COMPILE_DEFINITIONS FINEGRAD_VERSION="${PROJECT_VERSION}")
 
 if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION finegrad)

@@ -1,5 +1,6 @@
 """Runs fine-grained PyTorch loops, forward and backward, at vectorised speed."""
 
+from finegrad import _native
 from finegrad._dag.edits import Origins
 from finegrad._dag.module import DagNet
 from finegrad._explain import Explanation, explain
@@ -24,3 +25,18 @@ __all__ = [
     "split",
     "track",
 ]
+
+__version__: str = _native.VERSION
+
+
+def _publish(item: object) -> None:
+    """Make pickles name it, and the classes in it, by this module, so that its own may change."""
+    item.__module__ = __name__
+    prefix = f"{getattr(item, '__qualname__', '')}."
+    for member in vars(item).values():
+        if isinstance(member, type) and member.__qualname__.startswith(prefix):
+            _publish(member)
+
+
+for _name in __all__:
+    _publish(globals()[_name])

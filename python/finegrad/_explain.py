@@ -1,7 +1,5 @@
 """The account of a decorated function's last call."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -16,28 +14,26 @@ _EXECUTORS = {
 }
 
 
-class Unbatched(NamedTuple):
-    """A line whose ops take many steps."""
-
-    place: str
-    ops: int
-    steps: int
-
-
-class Region(NamedTuple):
-    """A custom Function's forward or backward, or a nested decorated function."""
-
-    name: str
-    paths: int
-    hits: int
-    """Calls that ran from those paths, apart from the ones inside a replay."""
-    reason: str | None
-    """Why it has none."""
-
-
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """How a call ran. Print it for the whole account."""
+
+    class Unbatched(NamedTuple):
+        """A line whose ops take many steps."""
+
+        place: str
+        ops: int
+        steps: int
+
+    class Region(NamedTuple):
+        """A custom Function's forward or backward, or a nested decorated function."""
+
+        name: str
+        paths: int
+        hits: int
+        """Calls that ran from those paths, apart from the ones inside a replay."""
+        reason: str | None
+        """Why it has none."""
 
     mode: Literal["eager", "replay"]
     reason: str | None = None
@@ -108,11 +104,11 @@ class Explanation:
         return "\n".join(lines)
 
 
-def _by_line(sites: Iterable[tuple[str, int, int]]) -> list[Unbatched]:
-    lines: dict[str, Unbatched] = {}
+def _by_line(sites: Iterable[tuple[str, int, int]]) -> list[Explanation.Unbatched]:
+    lines: dict[str, Explanation.Unbatched] = {}
     for place, ops, steps in sites:
-        earlier = lines.get(place, Unbatched(place, 0, 0))
-        lines[place] = Unbatched(place, earlier.ops + ops, earlier.steps + steps)
+        earlier = lines.get(place, Explanation.Unbatched(place, 0, 0))
+        lines[place] = Explanation.Unbatched(place, earlier.ops + ops, earlier.steps + steps)
     return sorted(lines.values(), key=lambda line: -line.steps)
 
 
@@ -128,5 +124,5 @@ def explain(decorated: object) -> Explanation:
         return Explanation("eager", "FINEGRAD_DISABLE is set", "Unset it to use finegrad.")
     report = runner.report()
     report["unbatched"] = _by_line(report.get("unbatched", ()))
-    report["regions"] = [Region(*region) for region in report["regions"]]
+    report["regions"] = [Explanation.Region(*region) for region in report["regions"]]
     return Explanation(**report)

@@ -6,6 +6,8 @@ from torch import Tensor, UntypedStorage
 from finegrad._split.values import SavedTensor
 from finegrad._track.recording import Access, Save
 
+VERSION: str
+
 class Runner:
     """Runs the calls of one decorated function, and keeps their plans."""
 

@@ -22,6 +22,7 @@ NB_MODULE(_native, module) {
       set_python_error(error);
     }
   });
+  module.attr("VERSION") = FINEGRAD_VERSION;
   bind_lazy_numbers(module);
   bind_ops(module);
   create_native_tensor_type(module);

@@ -87,10 +87,15 @@ class Jitted:
                 return name
         except (AttributeError, ImportError, ValueError):
             pass  # It has no importable name, so it is saved as the function that it wraps.
-        return Jitted, (self.__wrapped__, self._finegrad_replay, self._finegrad_check)
+        return _decorator_of(self), (self.__wrapped__,)
 
     def __repr__(self) -> str:
         return f"finegrad.jit({self.__wrapped__!r})"
+
+
+def _decorator_of(jitted: Jitted) -> Callable[..., Any]:
+    """`jit` with the same options. A pickle of it has only public names."""
+    return functools.partial(jit, replay=jitted._finegrad_replay, check=jitted._finegrad_check)
 
 
 def _decorate_module(module: nn.Module, replay: bool | None, check: bool) -> nn.Module:
@@ -105,9 +110,7 @@ def _decorate_module(module: nn.Module, replay: bool | None, check: bool) -> nn.
 
 
 def _reduce_twin(twin: Any, _protocol: int) -> tuple[Any, ...]:
-    forward = twin.forward
-    options = forward._finegrad_replay, forward._finegrad_check
-    return _decorate_module, (twin._finegrad_original, *options)
+    return _decorator_of(twin.forward), (twin._finegrad_original,)
 
 
 @functools.lru_cache(maxsize=256)
