@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from finegrad._call.trees import members
 from finegrad._native import Runner
 
 Observations = dict[str, Any]
@@ -37,7 +38,7 @@ def checked_call(
     """The result of the call. Raises RuntimeError if the plain function gives another."""
     if not runner.runs_natively(args, kwargs):
         return runner.call(function, args, kwargs)
-    arguments = dict(_flatten("args", args)) | dict(_flatten("kwargs", kwargs))
+    arguments = dict(_leaves("args", args)) | dict(_leaves("kwargs", kwargs))
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
     if not all(tensor.is_cpu for tensor in tensors.values()):
         warnings.warn(
@@ -49,7 +50,7 @@ def checked_call(
     sources = _gradient_sources(tensors)
 
     def observe(result: Any) -> Observations:
-        return _observe(dict(_flatten("result", result)) | tensors, sources)
+        return _observe(dict(_leaves("result", result)) | tensors, sources)
 
     start = time.monotonic()
     with _in_fork(lambda: observe(function(*args, **kwargs))) as reference:
@@ -60,13 +61,14 @@ def checked_call(
     return result
 
 
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The tensors and plain values in nested containers, each with its path."""
-    if isinstance(value, (list, tuple, Mapping)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _flatten(f"{name}[{key!r}]", item)
-    elif torch.is_tensor(value) or type(value) in (bool, int, float, str, type(None)):
+def _leaves(name: str, value: Any, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The tensors and plain values in nested containers and records, each with its path."""
+    if torch.is_tensor(value) or type(value) in (bool, int, float, str, type(None)):
         yield name, value
+    elif id(value) not in outer:
+        held = value if isinstance(value, Mapping) else members(value) or {}
+        for key, item in held.items():
+            yield from _leaves(f"{name}[{key!r}]", item, (*outer, id(value)))
 
 
 def _gradient_sources(arguments: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegrad._call import pytorch
-from finegrad._split import trees
-from finegrad._split.trees import LEAF, Substitution, Tree
+from finegrad._call import pytorch, trees
+from finegrad._call.trees import LEAF, Substitution, Tree
 
 # None for the usual ones, which need no tree: one tensor as a result, and flat arguments.
 Structure = Tree | None

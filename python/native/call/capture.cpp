@@ -18,7 +18,7 @@ bool find_natives(Call& call, PyObject* object, std::vector<NativeTensor*>& foun
     return call.import(unwrapped(object)) != nullptr;
   }
   if (is_plain_value(object) || depth == 0) return is_plain_value(object);
-  static const nb::handle trees = nb::module_::import_("finegrad._split.trees").release();
+  static const nb::handle trees = nb::module_::import_("finegrad._call.trees").release();
   const nb::object items =
       is_list_or_tuple(object) ? nb::borrow(object) : trees.attr("member_list")(nb::handle(object));
   if (items.is_none()) return false;

@@ -1,6 +1,7 @@
 """`check=True` compares with PyTorch, and has no effect of its own."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,6 +42,16 @@ def test_effects_and_draws_happen_once(capfd):
 def test_a_wrong_value_raises():
     with pytest.raises(RuntimeError, match=r"result\[1\] differs in eager mode"):
         jit(lambda x: (x, x + is_plain(x)), check=True)(leaf())
+
+
+def test_a_wrong_value_in_a_record_raises():
+    def f(x):
+        record = SimpleNamespace(loss=x + is_plain(x))
+        record.itself = record
+        return record
+
+    with pytest.raises(RuntimeError, match=r"result\['loss'\] differs"):
+        jit(f, check=True)(leaf())
 
 
 def test_a_wrong_write_to_an_argument_raises():

@@ -1,4 +1,4 @@
-"""Takes the arguments and results of split passes apart into leaves, and puts others there.
+"""Takes the arguments and results of a call apart into leaves, and puts others there.
 
 PyTorch's pytree does not open dataclasses or subclasses of `dict`, and builds through constructors,
 which may refuse a gradient or None where they expect data.
