@@ -41,14 +41,6 @@ def assert_like_pytorch(function, *values, **tolerance):
     assert finegrad.explain(decorated).mode == "replay"
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("name", LINE_OPS)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_an_op_on_lines_takes_any_dimension_and_length(two_threads, name, shape):

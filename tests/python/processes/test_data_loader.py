@@ -46,14 +46,6 @@ def expected():
     return [plain[i][:2] for i in range(len(plain))]
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def check_workers(samples, expected, context="fork"):
     """Returns whether the last sample was a replay."""
     options = {"num_workers": 2, "timeout": SECONDS, "multiprocessing_context": context}

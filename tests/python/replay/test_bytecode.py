@@ -33,6 +33,7 @@ def test_the_annotations_of_a_class_are_guarded():
     class Settings:
         gain: float
 
+    assert list(Settings.__annotations__) == ["gain"]
     f = warmed(jit(lambda x: x * len(Settings.__annotations__)), lambda: (torch.ones(()),))
     Settings.__annotations__["shift"] = float
     assert f(torch.ones(())) == 2
