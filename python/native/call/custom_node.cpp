@@ -21,6 +21,8 @@ struct Known {
 };
 Known known;
 
+constinit thread_local int64_t node_count = 0;
+
 // -1 if it is not among them.
 int position_in(Objects objects, PyObject* object) {
   const auto found = std::ranges::find(objects, object);
@@ -65,7 +67,7 @@ class PythonFunction : public Function {
  public:
   PythonFunction(nb::handle type, nb::object context, Objects inputs, Objects outputs)
       : type_(nb::borrow(type)), context_(std::move(context)), is_traced_(is_tracing()) {
-    ++Regions::custom_nodes;
+    ++node_count;
     if (Regions::current != nullptr) regions_ = Regions::current->weak_from_this();
     for (PyObject* input : inputs) is_tensor_input_.push_back(is_tensor(input) ? 1 : 0);
     for (PyObject* output : outputs) {
@@ -275,6 +277,8 @@ void load_custom_nodes() {
   const auto find = [](const char* name) { return nb::getattr(pytorch.functions, name).release(); };
   known = {find("Context"), find("DEFAULT_BACKWARD"), find("ONCE_DIFFERENTIABLE")};
 }
+
+int64_t custom_nodes_made() { return node_count; }
 
 nb::object new_context() { return known.context_type(); }
 

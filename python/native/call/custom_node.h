@@ -18,6 +18,9 @@ inline Objects spread(PyObject* const& object) {
 
 void load_custom_nodes();
 
+// How many nodes with a backward in Python this thread has made.
+int64_t custom_nodes_made();
+
 // A `ctx`.
 nb::object new_context();
 

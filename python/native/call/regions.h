@@ -32,8 +32,6 @@ class Regions : public std::enable_shared_from_this<Regions> {
 
   // Null where a call may not be replayed.
   static inline constinit thread_local Regions* current = nullptr;
-  // How many nodes with a backward in Python this thread has made.
-  static inline constinit thread_local int64_t custom_nodes = 0;
 
   // Makes some regions, or none, this thread's until the end of a scope.
   class Scope {

@@ -3,6 +3,7 @@
 
 #include "finegrad/export/call.h"
 #include "finegrad/trace/portable.h"
+#include "native/call/custom_node.h"
 #include "native/call/regions.h"
 #include "native/call/state.h"
 #include "native/call/write_observer.h"
@@ -138,7 +139,7 @@ class ExportedCall {
     const Invocation invocation = next_invocation();
     Call call;
     bindings_ = invocation.survey(*census_).bindings;
-    const auto stops = [] { return Portable::stopped_gradients + Regions::custom_nodes; };
+    const auto stops = [] { return Portable::stopped_gradients + custom_nodes_made(); };
     const int64_t earlier = stops();
     GuardedPlan::Recorded recorded = GuardedPlan::record(
         call, invocation, *census_, LazyRecording::could_help(*census_), {.portable = true});

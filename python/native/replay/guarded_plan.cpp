@@ -4,6 +4,7 @@
 #include <array>
 
 #include "finegrad/trace/portable.h"
+#include "native/call/custom_node.h"
 #include "native/call/regions.h"
 #include "native/call/state.h"
 #include "native/cuda/device_plan.h"
@@ -96,7 +97,7 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   if (passes.portable) no_regions.emplace(nullptr);
   std::optional<Recording> recording;
   if (!refusal) recording.emplace(inputs);
-  const int64_t custom_nodes = Regions::custom_nodes;
+  const int64_t custom_nodes = custom_nodes_made();
   LazyRecording lazy(recording && is_lazy, expected, survey.guard, survey.bindings);
   CensusTaker taker(recording ? &recording->refusal() : nullptr, &expected);
   recorded.result = invocation.run_in(call);
@@ -131,7 +132,7 @@ GuardedPlan::Recorded GuardedPlan::record(Call& call, const Invocation& invocati
   lazy.end_numbers();
   ReplayOptions options;
   options.passes = passes;
-  options.has_only_own_derivatives = Regions::custom_nodes == custom_nodes;
+  options.has_only_own_derivatives = custom_nodes_made() == custom_nodes;
   if (refusal) return recorded;
   const std::span<const Tensor> outputs = maker.outputs();
   refusal = plan->make_replayer(*recording, survey, outputs, options);

@@ -1,6 +1,7 @@
 // Records a region's call with the proof that it can be skipped, and replays it.
 #include "native/replay/guarded_region.h"
 
+#include "native/call/custom_node.h"
 #include "native/replay/lazy_recording.h"
 #include "native/tensor/python_api.h"
 
@@ -61,7 +62,7 @@ nb::object GuardedRegion::replay(const Match& match) const {
 GuardedRegion::Recorded GuardedRegion::record(const Match& match, const Census& census,
                                               bool is_lazy, const RegionRunner::Body& body) {
   const Modes before = modes;
-  const int64_t custom_nodes = Regions::custom_nodes;
+  const int64_t custom_nodes = custom_nodes_made();
   region::PathRecorder recorder(match.inputs);
   const region::PathWatch inner_paths;
   LazyRecording lazy(is_lazy, census, survey_.guard, match.bindings);
@@ -84,7 +85,7 @@ GuardedRegion::Recorded GuardedRegion::record(const Match& match, const Census& 
     if (!refusal) refusal = maker.refusal();
     if (modes.grad_enabled != before.grad_enabled || modes.default_float != before.default_float) {
       refusal = because("it leaves the gradient mode or the default dtype changed");
-    } else if (Regions::custom_nodes != custom_nodes) {
+    } else if (custom_nodes_made() != custom_nodes) {
       refusal = because("it applies a custom Function, whose backward a path cannot guard");
     }
     if (!refusal) add_path(recorder, maker, recorded);

@@ -45,14 +45,11 @@ bool parse_integers(PyObject* object, List& out) {
 
 void load_conversions() {
   const nb::module_ torch = nb::module_::import_("torch");
-  // Importing torch imports NumPy, if it is installed.
-  const nb::object numpy = nb::module_::import_("sys").attr("modules").attr("get")("numpy");
+  const nb::module_ numpy = nb::module_::import_("numpy");
   for (int i = 0; i < kDTypeCount; ++i) {
     const std::string name(name_of(static_cast<DType>(i)));
     known.dtypes[i] = keep(torch.attr(name.c_str()));
-    if (!numpy.is_none()) {
-      known.numpy_scalars[i] = keep(numpy.attr("dtype")(name.c_str()).attr("type"));
-    }
+    known.numpy_scalars[i] = keep(numpy.attr("dtype")(name.c_str()).attr("type"));
   }
   known.size_type = keep(torch.attr("Size"));
   known.cpu = keep(torch.attr("device")("cpu"));
