@@ -1,6 +1,7 @@
 #include "native/ops/warning.h"
 
 #include "finegrad/ops/create.h"
+#include "finegrad/tensor/error.h"
 #include "native/tensor/running_call.h"
 
 namespace finegrad::python {

@@ -182,10 +182,10 @@ def test_what_backward_stores_is_a_torch_tensor(jit):
         yield grads(f(x), x), seen, type(seen[-1]), total, total._version
 
 
-class Steep(Function):
+class Flat(Function):
     @staticmethod
-    def forward(x, slope=3.0, *, shift=0.0):
-        return x + shift
+    def forward(x, slope=0.25):
+        return x + 1
 
     @staticmethod
     def setup_context(ctx, inputs, output):
@@ -196,19 +196,13 @@ class Steep(Function):
         return grad * ctx.slope, None
 
 
-class Flat(Steep):
-    @staticmethod
-    def forward(x, slope=0.25):
-        return x + 1
-
-
 scale, flat = Scale.apply, Flat.apply
 
 test_an_alias_of_apply_keeps_the_custom_backward = same_gradients(
     lambda x, w: scale(x * 2, 2.0, w) + flat(x * w), (4,), (4,)
 )
 test_apply_binds_keywords_and_defaults = same_gradients(
-    lambda x: flat(x * 2, slope=5.0) * Flat.apply(x * x) + Steep.apply(x * 3, shift=1.0)
+    lambda x: flat(x * 2, slope=5.0) * Flat.apply(x * x) + Flat.apply(x=x * 3)
 )
 
 
