@@ -49,10 +49,12 @@ Replacement::Replacement(const std::string& path) : target_(resolved(path)) {
   struct stat old = {};
   const bool exists = stat(target_.c_str(), &old) == 0;
   if (exists) expect_regular(old);
+  // The target's own name may be as long as a name can be.
+  const std::string start = target_.substr(0, target_.rfind('/') + 1) + "finegrad-";
   // A name may be taken by what an interrupted process left behind.
   static std::atomic<uint64_t> serial = 0;
   do {
-    temporary_ = target_ + '.' + std::to_string(getpid()) + '-' + std::to_string(serial++) + ".tmp";
+    temporary_ = start + std::to_string(getpid()) + '-' + std::to_string(serial++) + ".tmp";
     file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
   } while (!file_ && errno == EEXIST);
   check(file_ != nullptr);

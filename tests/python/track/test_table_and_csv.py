@@ -1,6 +1,7 @@
 """`print(log)`, the CSV file, and what `log.save` does with a path."""
 
 import csv
+import os
 import re
 
 import pytest
@@ -95,6 +96,19 @@ def test_the_csv_has_a_row_for_each_record(tmp_path):
 def test_no_name_becomes_a_formula_or_another_cell(tmp_path):
     names = {row["name"] for row in rows_of(saved(awkward_log(), tmp_path / "log.csv"))}
     assert {"'" * (name.strip()[0] in "=@") + name for name in AWKWARD_NAMES} <= names
+
+
+def test_the_csv_starts_with_the_columns_of_the_first_release(tmp_path):
+    header = saved(empty_log(), tmp_path / "log.csv").read_text()
+    assert header.startswith(
+        "name,kind,shape,dtype,device,nbytes,module,op,started_ns,finished_ns,freed_ns,saved,"
+        "saved_by,read_by,idle_from_ns,idle_until_ns,idle_ns,reads,writes"
+    )
+
+
+def test_a_name_may_be_as_long_as_the_file_system_allows(tmp_path):
+    path = tmp_path / ".csv".rjust(os.pathconf(tmp_path, "PC_NAME_MAX"), "a")
+    assert rows_of(saved(empty_log(), path)) == [] and list(tmp_path.iterdir()) == [path]
 
 
 def test_the_extension_may_be_in_capitals_and_the_path_a_string(tmp_path):
