@@ -19,8 +19,6 @@ FUZZ_PACKAGES := clang-19 libclang-rt-19-dev
 # One version of the formatter, which Debian 12 and 13 both have: others lay code out differently.
 LINT_PACKAGES := clang-format-19 clang-tidy libomp-dev
 CXX_FILES = $(shell find src adapters python/native tests benchmarks examples -name '*.cpp' -o -name '*.h')
-# The tests build the stand-in device themselves, so CMake has no command for its files.
-TIDIED = $(filter-out tests/python/devices/%,$(filter %.cpp,$(CXX_FILES)))
 
 .PHONY: build demo test fuzz random-programs opinfo bench bench-docs lint format asan tsan wheel \
   check-install clean packages gpu gpu-kit data browser lint-tools configure
@@ -91,7 +89,7 @@ lint: configure lint-tools
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	@echo clang-tidy; echo $(TIDIED) | xargs -n 1 -P $$(nproc) \
+	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
 	  clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
 
 format: lint-tools
