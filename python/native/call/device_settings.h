@@ -25,7 +25,8 @@ inline Place wanted_place() {
 
 inline bool wants_kernels() {
   const std::string_view value = setting("FINEGRAD_KERNELS");
-  return !value.empty() && value != "0";
+  if (value.empty() || value == "0" || value == "1") return value == "1";
+  fail<ValueError>("FINEGRAD_KERNELS: expected '1', '0' or nothing, got '", value, "'.");
 }
 
 }  // namespace finegrad::python

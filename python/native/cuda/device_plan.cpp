@@ -24,6 +24,23 @@ std::vector<bool> which_on_host(std::span<const Tensor> tensors) {
   return on_host;
 }
 
+// A device goes on after a failed check, and so may give one of PyTorch's ops the very indices that
+// the check was to keep from it. CUDA answers those with an assertion, and serves the process no
+// more.
+bool guards_indices(const plan::Program& program) {
+  const Trace& trace = program.source->trace;
+  const auto is_index = [&](const Access& of) {
+    return is_integer(trace.buffers[of.buffer].dtype);
+  };
+  const auto takes_indices = [&](const Instruction& of) {
+    return of.kind == Kind::Call && trace.routines[of.detail]->needs_host() &&
+           std::ranges::any_of(std::span(trace.accesses).subspan(of.first + of.outputs, of.inputs),
+                               is_index);
+  };
+  const auto check = std::ranges::find(trace.instructions, Kind::Check, &Instruction::kind);
+  return std::any_of(check, trace.instructions.end(), takes_indices);
+}
+
 // `assign`, for all of an input that is on the device.
 void write_on_device(const Tensor& input, const Tensor& values) {
   const Quiet quiet;
@@ -104,6 +121,8 @@ std::string DevicePlan::obstacle(std::span<const Tensor> inputs,
                                  std::span<const Tensor> outputs) const {
   if (!plan_->program->source) return "its regions branch, or none of its inputs is on the device";
   if (plan_->program->has_effects) return "it draws random numbers, or has an op that may raise";
+  if (guards_indices(*plan_->program))
+    return "an op that finegrad lacks takes integers after a check";
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs_on_host_[i] && plan_->inputs[i].written != kNoId) return "it writes to a CPU tensor";
     if (mirror_of(inputs[i].storage()) != nullptr) return "an expanded input requires a gradient";
@@ -181,6 +200,8 @@ std::optional<Tensors> DevicePlan::run_backward(Node& hub, const ReplayedBackwar
   }
   const std::optional<ReplayedBackward::Planned> planned = backward.planned(choice);
   if (!planned || planned->program->has_effects) return std::nullopt;
+  if (!backwards_.contains(planned->program.get()) && guards_indices(*planned->program))
+    return std::nullopt;
   std::shared_ptr<DeviceProgram>& entry = backwards_[planned->program.get()];
   if (!entry) entry = std::make_shared<DeviceProgram>(planned->program, as_kernels_);
   const std::shared_ptr<DeviceProgram> program = entry;

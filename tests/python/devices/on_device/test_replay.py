@@ -80,10 +80,28 @@ def test_a_few_large_ops_are_left_to_pytorch(device):
     assert "faster on their device" in finegrad.explain(function).reason
 
 
-def test_a_bad_setting_is_named(device, monkeypatch):
-    monkeypatch.setenv("FINEGRAD_PLACE", "gpu")
-    with pytest.raises(ValueError, match="FINEGRAD_PLACE: expected 'device', 'host' or nothing"):
+@pytest.mark.parametrize("name", ["FINEGRAD_PLACE", "FINEGRAD_KERNELS"])
+def test_a_bad_setting_is_named(device, monkeypatch, name):
+    monkeypatch.setenv(name, "false")
+    with pytest.raises(ValueError, match=f"{name}: expected .* or nothing, got 'false'"):
         warmed(wave, leaves(device, 3))
+
+
+def test_pytorch_is_never_given_indices_that_a_check_was_to_keep_from_it(device, device_executor):
+    """CUDA would answer them with an assertion, from which a process does not recover."""
+
+    def unguarded(x, index):
+        return torch.nn.functional.multi_margin_loss(wave(x).expand(len(index), -1), index)
+
+    def guarded(x, index):
+        return unguarded(x, index) if (index < len(x)).all() else x
+
+    def arguments():
+        return torch.randn(9, device=device), torch.randint(9, (4,), device=device)
+
+    assert_agrees(unguarded, arguments, device_executor)
+    function = assert_agrees(guarded, arguments, "host")
+    assert "takes integers after a check" in finegrad.explain(function).executor_reason
 
 
 def test_a_failed_check_changes_nothing_and_the_body_runs(device, executor):

@@ -84,7 +84,9 @@ class StandIn:
         self.sources.append(source)
         entries = "".join(f"ENTRY({name})\n" for name in re.findall(r"void (finegrad_\d+)", source))
         options = "-std=c++17", *_optimisation, "-ffp-contract=off", "-fno-strict-aliasing"
-        return build(source + entries, *options, "-include", HERE / "host.h").encode()
+        # A GPU faults at a misaligned address, which the host would accept.
+        strict = "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
+        return build(source + entries, *options, *strict, "-include", HERE / "host.h").encode()
 
     def fail_in(self, call):
         (ctypes.c_char * 64).in_dll(
