@@ -115,9 +115,10 @@ def _output(text: str) -> Path:
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="finegrad")
+    parser = argparse.ArgumentParser(prog="finegrad", allow_abbrev=False)
     track = parser.add_subparsers(dest="command", required=True).add_parser(
         "track",
+        allow_abbrev=False,  # or each new option could break a command that worked
         usage="finegrad track [options] script.py [args ...]",
         help="watch a few training steps of a script, and report on its tensors and slow loops",
         description="Runs a script unchanged, watches a few of its steps and prints a report. "

@@ -145,6 +145,7 @@ def test_a_report_that_cannot_be_written_does_not_end_the_training(script, tmp_p
         ([], "expected a script"),
         (["missing.py"], "is not a file"),
         (["--steps", "0", "code/train.py"], "positive whole number"),
+        (["--exi", "code/train.py"], "unrecognized arguments"),
         (["-o", "log.txt", "code/train.py"], "expected one of .html"),
         (["-o", "nowhere/log.csv", "code/train.py"], "does not exist"),
     ],
