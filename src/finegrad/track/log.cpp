@@ -93,11 +93,6 @@ void Log::set_name(Id tensor, std::string_view name) {
   if (tensor != kNone) journal_.tensors.at(tensor).name = intern_locked(name);
 }
 
-void Log::set_kind(Id tensor, Kind kind) {
-  const std::lock_guard lock(mutex_);
-  if (tensor != kNone) journal_.tensors.at(tensor).kind = kind;
-}
-
 void Log::set_size(Id tensor, std::vector<int64_t> shape, int64_t bytes) {
   const std::lock_guard lock(mutex_);
   if (tensor == kNone) return;

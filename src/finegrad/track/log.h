@@ -83,7 +83,6 @@ class Log {
   void free(const void* key);
   void free(Id tensor, int64_t time);
   void set_name(Id tensor, std::string_view name);
-  void set_kind(Id tensor, Kind kind);
   // For a storage that has been resized.
   void set_size(Id tensor, std::vector<int64_t> shape, int64_t bytes);
   // Names it `path`, unless it has a name, and places it in the module that `path` is part of.
