@@ -23,6 +23,9 @@ class Cargo:
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage: UntypedStorage | None = storage
 
+    def note_save(self) -> None:
+        """An op on this thread saves the storage, for the first time or again."""
+
     def is_unshared(self) -> bool:
         return storage_access.is_only_holder(self) and storage_access.can_leave(self.present())
 
@@ -92,14 +95,18 @@ class PinnedCargo(Cargo):
     def __init__(self, storage: UntypedStorage) -> None:
         super().__init__(storage)
         self._device = storage.device
-        self._saving_stream = torch.cuda.current_stream(self._device)
+        self._saving_streams: set[torch.cuda.Stream] = set()
         self._has_left = False
+
+    def note_save(self) -> None:
+        """The op may count on its save to keep the memory, whichever stream allocated that."""
+        self._saving_streams.add(torch.cuda.current_stream(self._device))
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Starts after all that may write the source, or still use the target's memory."""
         stream = _copy_stream(self._device)
-        stream.wait_stream(self._saving_stream)
-        stream.wait_stream(torch.cuda.current_stream(self._device))
+        for user in {*self._saving_streams, torch.cuda.current_stream(self._device)}:
+            stream.wait_stream(user)
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
         (source if target is self._host else target).record_stream(stream)

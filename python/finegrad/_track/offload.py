@@ -8,7 +8,7 @@ import numbers
 import os
 import threading
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, UntypedStorage
 
@@ -25,7 +25,7 @@ class _Saved(NamedTuple):
     """What autograd keeps. With a `view`, the tensor is hollow and the ticket has its storage."""
 
     tensor: Tensor
-    version: int
+    original: _native.Original
     ticket: _native.OffloadTicket | None
     view: storage_access.View | None = None
 
@@ -44,12 +44,14 @@ class _Hooks:
         return PinnedCargo(storage) if self._mover is None else FileCargo(self._mover, storage)
 
     def pack(self, tensor: Tensor) -> _Saved:
-        ticket, version = self._ticket_for(tensor), tensor._version
+        ticket = self._ticket_for(tensor)
         if ticket is not None and ticket.cargo is not None:
-            view = storage_access.View.of(tensor)
-            return _Saved(storage_access.hollow(tensor), version, ticket, view)
-        # A computed tensor may lead to the node that saves it, and that cycle would never be freed.
-        return _Saved(tensor if tensor.is_leaf else tensor.detach(), version, ticket)
+            ticket.cargo.note_save()
+            kept, view = storage_access.hollow(tensor), storage_access.View.of(tensor)
+        else:
+            # A computed tensor may lead to the node that saves it, a cycle that is never freed.
+            kept, view = tensor if tensor.is_leaf else tensor.detach(), None
+        return _Saved(kept, _native.Original(tensor, kept), ticket, view)
 
     def _ticket_for(self, tensor: Tensor) -> _native.OffloadTicket | None:
         storage = storage_access.movable_storage(tensor)
@@ -61,14 +63,13 @@ class _Hooks:
             return self.offloader.on_save(storage if is_planned_device else None, self._cargo)
 
     def unpack(self, saved: _Saved) -> Tensor:
-        tensor, version, ticket, view = saved
+        tensor, original, ticket, view = saved
         if ticket is not None and self.process == os.getpid():
             with self.lock:
                 self.offloader.on_unpack(ticket)
         if ticket is not None and view is not None:
             tensor = view.onto(ticket.cargo.for_reading(), tensor)
-        _native.check_saved_version(tensor, version)
-        return tensor
+        return original.unpack(tensor)
 
 
 class _Blocks(threading.local):
@@ -115,6 +116,9 @@ class OffloadPlan:
 
     def __repr__(self) -> str:
         return f"<OffloadPlan: {self._schedule}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("offload: a plan cannot be pickled or copied. Make another from a log.")
 
     def __enter__(self) -> OffloadPlan:
         if self._hooks.process != os.getpid():

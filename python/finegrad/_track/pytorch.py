@@ -155,6 +155,12 @@ def storage_users(tensor: Tensor) -> int:
 
 
 @_uncompiled
+def can_follow(tensor: Tensor) -> bool:
+    """Whether a change of its `.data` can be seen. A compiler's sizes must not be compared."""
+    return not is_compiling() and storage_access.is_plain(tensor)
+
+
+@_uncompiled
 def summary_of(tensor: Any) -> str:
     return f"[{tensor.type()} {'nested' if tensor.is_nested else list(tensor.shape)}]"
 

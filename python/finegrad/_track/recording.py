@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -22,26 +22,6 @@ if TYPE_CHECKING:
     from finegrad._track.offload import OffloadPlan
 
 T = TypeVar("T", bound=Tensor)
-
-
-class Access(NamedTuple):
-    """One op's use of a tensor. Times are nanoseconds since tracking began."""
-
-    phase: str  # "forward", "backward" or "optimizer"
-    op: str
-    module: str
-    mode: str  # "read" or "write"
-    start: int
-    end: int
-
-
-class Save(NamedTuple):
-    """One op's claim on a tensor for its backward."""
-
-    op: str
-    module: str
-    time: int
-    reused: int | None
 
 
 class Recording:
@@ -138,6 +118,24 @@ class Recording:
 class Log:
     """What `track` gives: a context manager that records, and then the record."""
 
+    class Access(NamedTuple):
+        """One op's use of a tensor. Times are nanoseconds since tracking began."""
+
+        phase: str  # "forward", "backward" or "optimizer"
+        op: str
+        module: str
+        mode: str  # "read" or "write"
+        start: int
+        end: int
+
+    class Save(NamedTuple):
+        """One op's claim on a tensor for its backward."""
+
+        op: str
+        module: str
+        time: int
+        reused: int | None
+
     def __init__(self, model: nn.Module | None, max_events: int) -> None:
         self._arguments = model, max_events
         self._recording: Recording | None = None
@@ -210,6 +208,9 @@ class Log:
     def __str__(self) -> str:
         return _native.report_table(self._report()).removesuffix("\n")
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("track: a log cannot be pickled or copied. Write it with `log.save(path)`.")
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace (.json), a row for each tensor (.csv) or a page (.html)."""
         _native.save_report(self._report(), os.fsencode(path))
@@ -223,9 +224,7 @@ class Log:
         to a scratch file in `directory`, or from a CUDA device to pinned memory, and return before
         backward reads them. Raises ValueError, with the least possible, if the budget is too small.
         """
-        from finegrad._track.offload import (
-            OffloadPlan,  # it needs the same private names as tracking
-        )
+        from finegrad._track.offload import OffloadPlan  # private names, as above
 
         return OffloadPlan(self._report(), budget, directory)
 

@@ -12,14 +12,20 @@ from torch.nn import Parameter
 _C: Any = torch._C
 
 
+def is_plain(tensor: Any) -> bool:
+    """Whether it is no more than its storage, its dtype and a `View`."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout is not torch.strided or not _C._has_storage(tensor):
+        return False
+    return not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+
+
 def movable_storage(tensor: Any) -> UntypedStorage | None:
     """Its storage, unless it is a parameter's or `View` could not make the tensor again."""
     base = tensor if tensor._base is None else tensor._base
     if isinstance(base, Parameter) or (base.is_leaf and base.requires_grad):
         return None
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    is_plain = not is_wrapper and tensor.layout is torch.strided and _C._has_storage(tensor)
-    if not is_plain or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor():
+    if not is_plain(tensor):
         return None
     return tensor.untyped_storage() if tensor.is_cpu or tensor.is_cuda else None
 

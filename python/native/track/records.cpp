@@ -14,8 +14,10 @@ using track::Report;
 using track::SlowLine;
 using track::TensorRecord;
 
+nb::object log_type() { return nb::module_::import_("finegrad._track.recording").attr("Log"); }
+
 nb::list accesses_of(const TensorRecord& tensor) {
-  const nb::object make = nb::module_::import_("finegrad._track.recording").attr("Access");
+  const nb::object make = log_type().attr("Access");
   nb::list accesses;
   for (const track::Access& access : tensor.accesses) {
     accesses.append(make(name_of(access.phase), access.op, access.module, name_of(access.mode),
@@ -25,7 +27,7 @@ nb::list accesses_of(const TensorRecord& tensor) {
 }
 
 nb::list saves_of(const TensorRecord& tensor) {
-  const nb::object make = nb::module_::import_("finegrad._track.recording").attr("Save");
+  const nb::object make = log_type().attr("Save");
   nb::list saves;
   for (const track::SaveRecord& save : tensor.saves) {
     saves.append(make(save.op, save.module, save.time, save.reused));

@@ -15,17 +15,22 @@ void free_node_without_recursion(PyObject* node) {
   Py_TRASHCAN_END
 }
 
-}  // namespace
-
-nb::object running_node() {
+nb::object safe_to_free(nb::object node) {
   static const destructor usual = as_type(FINEGRAD_TRACK_HELPER("AccumulateGrad"))->tp_dealloc;
-  nb::object node = FINEGRAD_TRACK_HELPER("running_node")();
   PyTypeObject* type = Py_TYPE(node.ptr());
   // A leaf's node ends its chain, and the leaf may still reach it by a weak reference.
   if (type->tp_dealloc == usual && !node.type().is(FINEGRAD_TRACK_HELPER("AccumulateGrad"))) {
     free_node = std::exchange(type->tp_dealloc, free_node_without_recursion);
   }
   return node;
+}
+
+}  // namespace
+
+nb::object running_node() { return safe_to_free(FINEGRAD_TRACK_HELPER("running_node")()); }
+
+nb::object maker_of(nb::handle tensor) {
+  return safe_to_free(nb::getattr(tensor, FINEGRAD_NAME("grad_fn")));
 }
 
 }  // namespace finegrad::python

@@ -1,7 +1,9 @@
 // The saved-tensor hooks of the tracker. PyTorch runs only the innermost pair, so each of the
-// user's is wrapped in one of these. It also leaves out its in-place check under any hooks, so
-// these make it in its place.
+// user's is wrapped in one of these.
+#include <optional>
+
 #include "finegrad/tensor/flag.h"
+#include "native/track/original.h"
 #include "native/track/tracker.h"
 
 namespace finegrad::python {
@@ -9,9 +11,9 @@ namespace {
 
 // What autograd keeps in place of a tensor.
 struct Packed {
-  nb::object value;   // the tensor, or what the user's hook made of it
-  nb::object unpack;  // the user's, or None
-  int64_t version = 0;
+  nb::object value;                       // the tensor, or what the user's hook made of it
+  nb::object unpack;                      // the user's, or None
+  std::optional<Original> original = {};  // unless the user's hook has it
   uint64_t tracker = 0;
   std::vector<track::Id> saves = {};
   Holders::Claim claim = {};
@@ -63,7 +65,8 @@ Packed pack_plainly(nb::handle tensor) {
   // A computed tensor may lead to the node that saves it, and that cycle would never be freed.
   const bool is_leaf = nb::getattr(tensor, FINEGRAD_NAME("is_leaf")).is(Py_True);
   Packed packed{is_leaf ? nb::borrow(tensor) : call_method(tensor, FINEGRAD_NAME("detach")),
-                nb::none(), version_of(tensor)};
+                nb::none()};
+  packed.original.emplace(tensor, packed.value);
   log_saves(tensor, packed);
   return packed;
 }
@@ -92,18 +95,7 @@ Packed pack(nb::handle user_pack, nb::handle user_unpack, nb::handle tensor) {
   return packed;
 }
 
-void check_version(nb::handle tensor, int64_t expected) {
-  const Unwatched unwatched;
-  const int64_t version = version_of(tensor);
-  if (version == expected) return;
-  fail("one of the variables needed for gradient computation has been modified by an inplace ",
-       "operation: ", nb::str(FINEGRAD_TRACK_HELPER("summary_of")(tensor)).c_str(),
-       " is at version ", version, "; expected version ", expected,
-       " instead. Hint: enable anomaly detection to find the operation that failed to compute ",
-       "its gradient, with torch.autograd.set_detect_anomaly(True, check_nan=False).");
-}
-
-nb::object unpack(const Packed& packed) {
+nb::object unpack(Packed& packed) {
   Tracker* tracker = Tracker::current();
   if (tracker != nullptr && tracker->number == packed.tracker && !running_node().is_none()) {
     const Unwatched unwatched;
@@ -111,8 +103,7 @@ nb::object unpack(const Packed& packed) {
     for (const track::Id save : packed.saves) tracker->log.unpack(save);
   }
   if (!packed.unpack.is_none()) return call_hook(packed.unpack, packed.value, /*packs=*/false);
-  check_version(packed.value, packed.version);
-  return packed.value;
+  return packed.original->unpack(packed.value);
 }
 
 }  // namespace
@@ -121,7 +112,8 @@ void bind_saves(nb::module_& module) {
   nb::class_<Packed>(module, "Packed")
       .def("add_hooks", [](Packed& packed, nb::handle user_pack, nb::handle user_unpack) {
         if (!packed.unpack.is_none()) return false;
-        packed.value = call_hook(user_pack, packed.value, /*packs=*/true);
+        packed.value = call_hook(user_pack, packed.original->unpack(packed.value), /*packs=*/true);
+        packed.original.reset();
         packed.unpack = nb::borrow(user_unpack);
         packed.claim.reset();
         return true;
@@ -129,7 +121,9 @@ void bind_saves(nb::module_& module) {
   module.def("pack_tracked", pack, nb::arg("pack").none(), nb::arg("unpack").none(),
              nb::arg("tensor"));
   module.def("unpack_tracked", unpack);
-  module.def("check_saved_version", check_version);
+  nb::class_<Original>(module, "Original")
+      .def(nb::init<nb::handle, nb::handle>())
+      .def("unpack", &Original::unpack);
 }
 
 }  // namespace finegrad::python

@@ -21,20 +21,6 @@ int64_t bytes_of(nb::handle storage) {
   return int_of(call_method(storage, FINEGRAD_NAME("nbytes")));
 }
 
-// Lets an object that is being freed be used once more, as Python does for a finaliser.
-class Revived {
- public:
-  explicit Revived(PyObject* object) : object_(object) {
-    Py_SET_REFCNT(object, Py_REFCNT(object) + 1);
-  }
-  Revived(const Revived&) = delete;
-  Revived& operator=(const Revived&) = delete;
-  ~Revived() { Py_SET_REFCNT(object_, Py_REFCNT(object_) - 1); }
-
- private:
-  PyObject* object_;
-};
-
 }  // namespace
 
 Storages::Storages(track::Log& log)

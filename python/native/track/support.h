@@ -24,4 +24,18 @@ inline track::Text intern(track::Log& log, nb::handle text) {
 
 inline int64_t int_of(nb::handle number) { return nb::cast<int64_t>(number); }
 
+// Lets an object that is being freed be used once more, as Python does for a finaliser.
+class Revived {
+ public:
+  explicit Revived(PyObject* object) : object_(object) {
+    Py_SET_REFCNT(object, Py_REFCNT(object) + 1);
+  }
+  Revived(const Revived&) = delete;
+  Revived& operator=(const Revived&) = delete;
+  ~Revived() { Py_SET_REFCNT(object_, Py_REFCNT(object_) - 1); }
+
+ private:
+  PyObject* object_;
+};
+
 }  // namespace finegrad::python

@@ -78,7 +78,9 @@ def device(monkeypatch):
 def saved_before_its_kernel_has_run(device):
     values = torch.zeros(100, dtype=torch.uint8)
     device.current.work.append(lambda: values.fill_(7))
-    return cargoes.PinnedCargo(values.untyped_storage())
+    cargo = cargoes.PinnedCargo(values.untyped_storage())
+    cargo.note_save()
+    return cargo
 
 
 def read_on(device, stream, cargo):
@@ -106,6 +108,16 @@ def test_each_copy_waits_for_its_source_and_each_reader_for_the_copy(device):
     reader = Stream()
     assert read_on(device, reader, cargo) == read_on(device, device.current, cargo) == [7] * 100
     assert {(cargo.storage.data_ptr(), s) for s in (device.copying, reader)} <= set(device.recorded)
+
+
+def test_a_storage_is_not_given_up_before_every_stream_that_saved_it_has_read_it(device):
+    cargo, other, has_read = saved_before_its_kernel_has_run(device), Stream(), []
+    with device.stream(other):
+        cargo.note_save()
+    other.work.append(lambda: has_read.append(True))
+    cargo.start_out()
+    cargo.finish_out()
+    assert has_read
 
 
 def test_a_storage_that_is_needed_while_it_leaves_stays(device):
