@@ -50,8 +50,11 @@ class Picker final : public Routine {
       const T high = row[descending_ ? i : j];
       return low < high || (std::isnan(high) && !std::isnan(low));
     };
-    std::stable_sort(positions.begin(), positions.end(), before);
-    for (int64_t i = 0; kind_ == kTop && i < kept && i + 1 < std::ssize(positions); ++i) {
+    if (kind_ == kSorted) return std::stable_sort(positions.begin(), positions.end(), before);
+    // One more than is kept shows a tie for the last place.
+    const int64_t ranked = std::min<int64_t>(kept + 1, std::ssize(positions));
+    std::partial_sort(positions.begin(), positions.begin() + ranked, positions.end(), before);
+    for (int64_t i = 0; i + 1 < ranked; ++i) {
       if (!before(positions[i], positions[i + 1])) fail("topk: expected no ties, got one");
     }
   }

@@ -111,3 +111,11 @@ def test_infinities_and_nan(name, dtype):
 )
 def test_what_is_beyond_a_native_op_runs_in_pytorch(source):
     assert check_eagerly(source) != {}
+
+
+@pytest.mark.parametrize(
+    ("scores", "fallbacks"),
+    [("[0, 3, 0, 2, 0, 0]", {}), ("[0, 3, 2, 0, 2, 1]", {"topk": 1}), ("[1, nan, 2, 0, 0]", {})],
+)
+def test_topk_minds_only_the_ties_that_decide_its_result(scores, fallbacks):
+    assert check_eagerly(f"(torch.tensor({scores}) * weights[0]).topk(2)") == fallbacks
