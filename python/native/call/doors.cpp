@@ -90,6 +90,11 @@ nb::object handle_function(nb::handle original, const Arguments& arguments) {
                           keywords_of(own_arguments));
 }
 
+// For one that takes no tensor, and so looks for no `__torch_function__`.
+nb::object route_function(nb::handle original, const Arguments& arguments) {
+  return active != nullptr ? route(original.ptr(), arguments) : call_with(original, arguments);
+}
+
 // PyTorch's functions and methods in C++.
 
 PyObject* call_original(PyObject* self, const Builtin& builtin, const Arguments& arguments) {
@@ -335,6 +340,8 @@ void load_doors() {
   doors.redispatch = find("redispatch");
   doors.compiler = find("COMPILER_CHOICE");
   load_apply_door();
+  doors.entries.emplace_back(nb::module_::import_("torch"), nb::str("broadcast_shapes"),
+                             route_function);
   load_module_calls();
   load_pointer_swaps();
   add_entries("ISINSTANCE", is_instance);

@@ -1,4 +1,4 @@
-// The rows that make new tensors. Random ones are left to PyTorch, whose stream they draw from.
+// The rows that make new tensors. Random ones are in def_random.cpp.
 #include <cmath>
 
 #include "finegrad/ops/compose.h"

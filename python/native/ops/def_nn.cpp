@@ -24,21 +24,6 @@ Tensor gelu_by(In x, Text approximation) {
   return approximation == "none" ? activate<Op::Gelu>(x) : Tensor();
 }
 
-// PyTorch draws the mask as its own dropout would, and the rest is native.
-Tensor dropout(In x, double p, bool training) {
-  if (p >= 0 && p <= 1 && (!training || p == 0)) return x;
-  if (!(p > 0 && p < 1) || !is_floating(x.dtype()) || !x.layout()->contiguous || x.numel() == 0)
-    return {};
-  static const nb::handle draw = nb::getattr(nb::module_::import_("torch"), "bernoulli").release();
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): a fallback may end `x`
-  const Tensor input = x;
-  const nb::object model = nb::steal(wrap(zeros(x.shape(), x.dtype())));
-  const nb::float_ kept(1 - p);
-  PyObject* const values[] = {model.ptr(), kept.ptr()};
-  const nb::object mask = fall_back(draw.ptr(), {values, 2, nullptr});
-  return input * (*peek(mask.ptr()) / (1 - p));
-}
-
 Reduction reduction_named(Text name) {
   if (name == "mean") return Reduction::Mean;
   expect(name == "sum" || name == "none", "reduction", "'none', 'mean' or 'sum'", name);
@@ -81,14 +66,36 @@ Tensor adaptive(In x, PyObject* size) {
                        is_list_or_tuple(size) ? Dims(sizes) : Dims::filled(kDepth, sizes[0]));
 }
 
+// With the padding that is called 'valid', or 'same' where that is equal on both sides.
+template <int kDepth>
+Tensor convolve_by_name(In x, In weight, Maybe bias, const Axes& stride, Text padding,
+                        const Axes& dilation, int64_t groups) {
+  Sliding sliding{stride, {0}, dilation};
+  if (padding != "valid") {
+    const auto is_one = [](int64_t n) { return n == 1; };
+    if (padding != "same" || !std::ranges::all_of(stride, is_one) ||
+        !std::ranges::all_of(dilation, is_one)) {
+      return {};
+    }
+    sliding.padding = Dims::filled(kDepth, 0);
+    for (int i = 0; i < kDepth; ++i) {
+      if (weight.size(i + 2) % 2 == 0) return {};
+      sliding.padding[i] = weight.size(i + 2) / 2;
+    }
+  }
+  return convolution(kDepth, x, weight, bias, sliding, groups);
+}
+
 template <int kDepth>
 void def_windows() {
   const std::string name = std::to_string(kDepth) + "d";
-  def("F.conv" + name, "input, weight, bias=None, stride=1, padding=0, dilation=1, ~groups=1",
-      [](In x, In weight, Maybe bias, const Axes& stride, const Axes& padding,
-         const Axes& dilation) {
-        return convolution(kDepth, x, weight, bias, {stride, padding, dilation});
+  const std::string filter = "input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1";
+  def("F.conv" + name, filter,
+      [](In x, In weight, Maybe bias, const Axes& stride, const Axes& padding, const Axes& dilation,
+         int64_t groups) {
+        return convolution(kDepth, x, weight, bias, {stride, padding, dilation}, groups);
       });
+  def("F.conv" + name, filter, convolve_by_name<kDepth>);
   const std::string window = "input, kernel_size, stride=None, padding=0, ";
   def("F.max_pool" + name, window + "dilation=1, ~ceil_mode=False, ~return_indices=False",
       [](In x, const Axes& size, const Axes& stride, const Axes& padding, const Axes& dilation) {
@@ -132,7 +139,6 @@ void def_activations() {
 void def_layers() {
   def("F.linear", "input, weight, bias=None",
       [](In x, In weight, Maybe bias) { return linear(x, weight, bias); });
-  def("F.dropout", "input, p=0.5, training=True, inplace=False", dropout, Trait::MayReturnSelf);
   def("F.embedding",
       "input, weight, padding_idx=None, ~max_norm=None, ~norm_type=2.0, ~scale_grad_by_freq=False, "
       "~sparse=False",

@@ -116,7 +116,8 @@ void def_splits() {
 void def_copies() {
   def("torch.cat torch.concat torch.concatenate", "tensors, dim=0", cat);
   def("torch.stack", "tensors, dim=0", stack);
-  def("torch.vstack", "tensors", [](Parts parts) { return cat_with_rank(parts, 2, 0); });
+  def("torch.vstack torch.row_stack", "tensors",
+      [](Parts parts) { return cat_with_rank(parts, 2, 0); });
   def("torch.hstack", "tensors", [](Parts parts) {
     return cat_with_rank(parts, 1, !parts.empty() && parts[0].rank() > 1 ? 1 : 0);
   });

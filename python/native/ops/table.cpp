@@ -113,11 +113,13 @@ void bind_ops(nb::module_& module) {
   load_conversions();
   positions = nb::dict().release().ptr();
   def_attributes();
+  def_composites();
   def_elementwise();
   def_factories();
   def_indexing();
   def_linalg();
   def_nn();
+  def_random();
   def_reductions();
   def_shapes();
 

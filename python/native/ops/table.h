@@ -97,11 +97,13 @@ bool is_pytorchs(nb::handle function);
 
 // Each adds the rows of one file.
 void def_attributes();
+void def_composites();
 void def_elementwise();
 void def_factories();
 void def_indexing();
 void def_linalg();
 void def_nn();
+void def_random();
 void def_reductions();
 void def_shapes();
 

@@ -231,6 +231,7 @@ Verdict judge_c_function(PyObject* function) {
   const bool pure = lists(kPureModules, module) ||
                     (module == "builtins" && lists(kPureBuiltins, name)) ||
                     (module == "_functools" && name == "reduce") ||
+                    (module == "_collections" && name == "_count_elements") ||
                     (module.starts_with("numpy.") && lists(kPureNumpyFunctions, name)) ||
                     (module == "torch._C" && lists(kTorchQueries, name)) ||
                     (is_torch_op && !lists(kUnseenTorchOps, name) &&

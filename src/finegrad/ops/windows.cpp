@@ -25,6 +25,13 @@ Dims per_dimension(std::string_view op, const Dims& given, int depth, int64_t le
   return given.size() == depth ? given : Dims::filled(depth, given[0]);
 }
 
+// The same padding on both sides, as `pad` takes it.
+Dims widths_of(const Dims& padding) {
+  Dims widths;
+  for (int i = 2 * padding.size() - 1; i >= 0; --i) widths.push_back(padding[i / 2]);
+  return widths;
+}
+
 // A view of `x`, padded with zeros, that has the windows' positions and then their elements as its
 // last dimensions.
 Tensor windows(std::string_view op, const Tensor& x, const Dims& window, const Sliding& sliding) {
@@ -32,9 +39,7 @@ Tensor windows(std::string_view op, const Tensor& x, const Dims& window, const S
   const Dims stride = per_dimension(op, sliding.stride, depth, 1);
   const Dims padding = per_dimension(op, sliding.padding, depth, 0);
   const Dims dilation = per_dimension(op, sliding.dilation, depth, 1);
-  Dims widths;
-  for (int i = 2 * depth - 1; i >= 0; --i) widths.push_back(padding[i / 2]);
-  const Tensor padded = padding == Dims::filled(depth, 0) ? x : pad(x, widths);
+  const Tensor padded = padding == Dims::filled(depth, 0) ? x : pad(x, widths_of(padding));
   Dims sizes = padded.shape();
   Dims strides = padded.strides();
   for (int i = 0, dim = x.rank() - depth; i < depth; ++i, ++dim) {
@@ -83,23 +88,37 @@ Tensor pool_bins(Pooling how, const Tensor& x, int dim, int64_t count) {
   return sum(where(aligned(arange(longest) < counts), bins, 0) / aligned(counts), {dim + 1});
 }
 
+// `linear`, where each group of outputs sees only its own group of inputs.
+Tensor grouped_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t groups) {
+  expect_same_dtype("convolution", x, weight);
+  const Tensor inputs = transpose(reshape(x, {-1, groups, weight.size(1)}), 0, 1);
+  const Tensor filters = transpose(unflatten(weight, 0, {groups, -1}), 1, 2);
+  Dims shape = x.shape();
+  shape[x.rank() - 1] = weight.size(0);
+  const Tensor mixed = reshape(transpose(matmul(inputs, filters), 0, 1), shape);
+  return bias.defined() ? mixed + bias : mixed;
+}
+
 }  // namespace
 
 Tensor convolution(int depth, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                   const Sliding& sliding) {
+                   const Sliding& sliding, int64_t groups) {
   constexpr std::string_view kOp = "convolution";
   expect_image(kOp, x, depth);
   expect_row_major(kOp, weight);
   expect_same_dtype(kOp, x, bias);
   const int channels = x.rank() - depth - 1;
-  expect(weight.rank() == depth + 2 && weight.numel() > 0 && weight.size(1) == x.size(channels) &&
+  expect(weight.rank() == depth + 2 && weight.numel() > 0 && groups > 0 &&
+             weight.size(0) % groups == 0 && weight.size(1) * groups == x.size(channels) &&
              (!bias.defined() || bias.shape() == Dims{weight.size(0)}),
          kOp, "a weight and a bias for the input's channels", weight.shape(), " for ", x.shape());
   const Dims window = std::span(weight.shape().begin() + 2, static_cast<size_t>(depth));
   // As [batch..., positions..., channels, window...].
   const Tensor patches = movedim(windows(kOp, x, window, sliding), channels, channels + depth);
-  expect_small(kOp, patches.numel() / 16 * weight.size(0));
-  const Tensor mixed = linear(flatten(patches, channels + depth), flatten(weight, 1), bias);
+  expect_small(kOp, patches.numel() / 16 * (weight.size(0) / groups));
+  const Tensor rows = flatten(patches, channels + depth);
+  const Tensor mixed = groups == 1 ? linear(rows, flatten(weight, 1), bias)
+                                   : grouped_linear(rows, flatten(weight, 1), bias, groups);
   const Tensor result = contiguous_copy(movedim(mixed, -1, channels));
   return relabel(result, Layout::contiguous(result.shape()));
 }
@@ -110,7 +129,14 @@ Tensor pool(Pooling how, int depth, const Tensor& x, const Dims& window, const S
   const Dims sizes = per_dimension(kOp, window, depth, 1);
   const Dims padding = per_dimension(kOp, sliding.padding, depth, 0);
   for (int i = 0; i < depth; ++i) {
-    expect(padding[i] <= (how == Pooling::Max ? 0 : sizes[i] / 2), kOp, "less padding", padding);
+    expect(padding[i] <= sizes[i] / 2, kOp, "less padding", padding);
+  }
+  if (how == Pooling::Max && padding != Dims::filled(depth, 0)) {
+    // Copies of the edge change no maximum, and pass its gradient to an element of the window.
+    expect(per_dimension(kOp, sliding.dilation, depth, 1) == Dims::filled(depth, 1), kOp,
+           "no dilation beside padding", sliding.dilation);
+    return pool(how, depth, extend(x, widths_of(padding), Border::Replicate), sizes,
+                {sliding.stride});
   }
   const Tensor rows = flatten(windows(kOp, x, sizes, sliding), x.rank());
   return how == Pooling::Max ? max_along(rows, -1).first : mean(rows, {-1});

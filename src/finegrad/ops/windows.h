@@ -19,8 +19,8 @@ enum class Border : uint8_t { Reflect, Replicate, Circular };
 
 // `depth` is the number of dimensions that the window slides along. `bias` may be undefined.
 Tensor convolution(int depth, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                   const Sliding& sliding);
-// Padding counts towards a mean, and a maximum takes none.
+                   const Sliding& sliding, int64_t groups = 1);
+// Padding counts towards a mean, but not towards a maximum, whose window it may not dilate.
 Tensor pool(Pooling how, int depth, const Tensor& x, const Dims& window, const Sliding& sliding);
 Tensor adaptive_pool(Pooling how, int depth, const Tensor& x, const Dims& sizes);
 

@@ -14,7 +14,7 @@ from .scenario import ROUNDS, attempt, eager, grads, leaf, like_pytorch, same_gr
 
 test_one_output = same_gradients(lambda x, w: F.conv_transpose1d(x * 2, w).sin(), (2, 6), (2, 3, 3))
 test_several_outputs = same_gradients(lambda x: x.kthvalue(2).values * x.cummax(0)[1])
-test_a_repeated_operand = same_gradients(lambda x: torch.block_diag(x, x, x * 2), (2, 2))
+test_a_repeated_operand = same_gradients(lambda x: torch.dstack((x, x, x * 2)), (2, 2))
 test_random_draws = same_gradients(
     lambda x: F.alpha_dropout(x, 0.5, True) * F.rrelu(x, training=True)
 )
@@ -223,9 +223,7 @@ def repeated(op):
 test_repeated_with_other_constants = same_gradients(
     repeated(lambda x, k: x.renorm(k, 0, 0.5)), (2, 3)
 )
-test_repeated_with_a_list = same_gradients(
-    repeated(lambda x, k: torch.block_diag(*[x, x * k])), (2, 2)
-)
+test_repeated_with_a_list = same_gradients(repeated(lambda x, k: torch.dstack([x, x * k])), (2, 2))
 test_repeated_with_several_results = same_gradients(repeated(lambda x, k: x.kthvalue(k=k).values))
 test_repeated_in_place = same_gradients(repeated(lambda x, k: x.i0_()))
 test_repeated_draws_in_place = same_gradients(repeated(lambda x, k: x * torch.empty(4).normal_(k)))

@@ -266,12 +266,17 @@ NETWORKS = {
         "deck, deck[..., :2], cube[:, 0, 0]",
         "x, cube, None, 2, 3",
         "wide, cube[:, :2], dilation=3",
+        "deck, a.view(4, 2, 2), u, groups=2",
+        "deck, deck[..., :3], padding='same'",
     ],
     "F.conv2d": [
         "deck, cube[None]",
+        "deck, gates3.view(4, 1, 3, 4), u, padding=1, groups=2",
+        "deck, cube[None], padding='valid'",
         "deck[:, None], cube[:, None, :2], cube[:, 0, 0], (2, 1), (1, 2), (2, 1)",
     ],
     "F.max_pool1d F.avg_pool1d F.max_pool2d F.avg_pool2d": ["deck, 2", "deck, 3, 1"],
+    "F.max_pool1d F.max_pool2d": ["deck, 3, 1, 1", "deck.detach().round(), 2, 2, 1"],
     "F.max_pool2d": ["deck[None], (2, 1), (1, 2), 0, 2"],
     "F.avg_pool2d": ["deck[None], (3, 2), 2, 1"],
     "F.adaptive_max_pool1d F.adaptive_avg_pool1d": ["wide, 5", "cube, 2", "x, 1", "x, 7"],
@@ -309,6 +314,33 @@ NETWORKS = {
     "F.binary_cross_entropy": losses("p, q", "p, q, weights"),
 }
 
+COMPOSITES = {
+    "torch.broadcast_shapes": ["(2, 1), x.shape[1:], ()", "x.shape"],
+    "special.ndtr": REAL,
+    "fmax fmin": [*PAIRS, "x.detach().log(), y.detach().log()"],
+    "F.softshrink F.hardshrink hardshrink": ["wide", "strided, 0.2"],
+    "torch.triu_indices torch.tril_indices": ["4, 4", "3, 5, 1", "5, 3, offset=-1"],
+    "torch.row_stack": ["[v, x]"],
+    "linalg.vecdot": ["x, v", "x, y, dim=0"],
+    "torch.tensordot": ["cube, x", "cube, z, 1", "u, w, dims=0", "u, v, 1"],
+    "torch.column_stack": ["[w, x, w]", "(s, r)"],
+    "torch.block_diag": ["x, z, column"],
+    "torch.trapezoid torch.trapz": ["cube", "x, dx=0.1, dim=0", "x, v", "x, y, dim=0"],
+}
+
+RANDOM = {
+    "torch.rand torch.randn": ["()", "2, 3", "[37], dtype=torch.float64", "0"],
+    "torch.rand_like torch.randn_like": ["x", "wide[:, ::2]", "n, dtype=torch.float32"],
+    "torch.randint": ["5, (2, 3)", "-4, 9, ()"],
+    ".uniform_ .normal_": ["weights", "wide.detach(), 1, 2.5"],
+    ".exponential_ .bernoulli_": ["weights", "wide.detach(), 0.3"],
+    "torch.normal": ["x.detach(), p.detach()", "wide.detach(), 0.5", "1.0, weights", "1, 2, (3,)"],
+    "bernoulli": ["weights", "p.detach().t()"],
+    "multinomial": ["p, 1", "weights, 1, True", "p, 6, replacement=True", "weights, 9, True"],
+    "F.gumbel_softmax": ["x", "cube, 0.5, dim=1", "v, hard=True"],
+    "F.dropout": ["wide, 0.3", "wide[:, ::2]", "x[:, 1]"],
+}
+
 # Values reach Python or decide a shape, so a plan made for some values does not serve others.
 READS = {
     ".item .__float__ .__int__ .__bool__ is_nonzero": ["s.detach() * 3", "i", "mask[:1, 0]"],
@@ -328,3 +360,4 @@ READS = {
 
 
 GROUPS = [ELEMENTWISE, ATTRIBUTES, FACTORIES, INDEXING, SHAPES, STATISTICS, LINALG, NETWORKS]
+GROUPS += [COMPOSITES, RANDOM]

@@ -71,9 +71,14 @@ def assert_same(got, want, **tolerance):
         assert got == want or (got != got and want != want)
 
 
+def seeded(function, *arguments):
+    torch.default_generator.manual_seed(0)
+    return function(*arguments)
+
+
 def assert_agrees(function, decorated, make_arguments):
     ours, theirs = make_arguments(), make_arguments()
-    got, want = decorated(*ours), function(*theirs)
+    got, want = seeded(decorated, *ours), seeded(function, *theirs)
     report = finegrad.explain(decorated)
     assert_same(got, want)
     assert_same(ours, theirs)

@@ -10,7 +10,7 @@ import finegrad
 from finegrad import _native
 
 from .calls import CALLS, default_calls
-from .harness import Program, check, differentiable
+from .harness import Program, check, differentiable, seeded
 
 BY_NAME = collections.defaultdict(list)
 for call in CALLS:
@@ -55,7 +55,8 @@ def test_every_op_agrees_with_pytorch_on_each_simd_target(simd_target, dtype):
 def has_a_true_gradient(call):
     """False where a gradient is withheld on purpose, or float32 hides a small difference."""
     pads = call.name == "F.embedding" and call.arguments.count(",") == 2
-    return not (pads or "detach" in call.arguments or call.name == "Tensor.float")
+    is_withheld = "detach" in call.arguments or "hard=True" in call.arguments
+    return not (pads or is_withheld or call.name == "Tensor.float")
 
 
 @pytest.mark.parametrize("name", MAIN_NAMES)
@@ -71,7 +72,7 @@ def test_first_and_second_derivatives_match_finite_differences(name):
         decorated = finegrad.jit(program.function)
 
         def function(*arguments):
-            return tuple(differentiable(decorated(*arguments)))
+            return tuple(differentiable(seeded(decorated, *arguments)))
 
         with naming(call):
             assert torch.autograd.gradcheck(function, arguments, fast_mode=fast)
