@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from finegrad._jit.advice import advice_for
 from finegrad._jit.decorator import runner_of
 from finegrad._split.passes import Passes
 
@@ -96,11 +97,14 @@ class Explanation:
             lines.append("run by PyTorch: " + ", ".join(f"{op} x{n}" for op, n in counts))
             lines.append("  Each costs microseconds. Move it out of the loop, or use native ops.")
         if self.unbatched:
-            lines.append("not batched:")
+            lines.append("lines that take the most steps:")
             lines += [
                 f"  {place}: {ops} ops, {steps} steps" for place, ops, steps in self.unbatched
             ]
-            lines.append("  Ops batch where they are independent and alike in shape and dtype.")
+            lines.append(
+                "  Independent ops of one shape and dtype share a step. A loop whose turns feed "
+                "each other needs steps for every turn."
+            )
         return "\n".join(lines)
 
 
@@ -125,4 +129,6 @@ def explain(decorated: object) -> Explanation:
     report = runner.report()
     report["unbatched"] = _by_line(report.get("unbatched", ()))
     report["regions"] = [Explanation.Region(*region) for region in report["regions"]]
+    if advice := advice_for(report.get("reason") or ""):
+        report["remedy"] = advice
     return Explanation(**report)
