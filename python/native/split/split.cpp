@@ -6,9 +6,9 @@
 
 #include "finegrad/split/programs.h"
 #include "native/call/state.h"
-#include "native/tensor/tally.h"
 #include "native/replay/runner.h"
 #include "native/split/saved.h"
+#include "native/tensor/tally.h"
 
 namespace finegrad::python {
 namespace {
