@@ -14,7 +14,7 @@
 // tensor, full, full_like, zeros, ones, eye, arange
 #include "finegrad/ops/create.h"
 // The operators, to, clone, contiguous, where, and the function of each row of
-// kernels/op_table.inc except norm_root and huber. Division of integers by zero is unspecified.
+// kernels/op_table.inc except norm_root and huber.
 #include "finegrad/ops/elementwise.h"
 // Index, Slice, NewAxis, Ellipsis, index, index_put, index_select, gather, scatter, nonzero
 #include "finegrad/ops/index.h"

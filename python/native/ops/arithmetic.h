@@ -18,9 +18,7 @@ void check_operands(Op op, const Operand& x, const Operand& y);
 inline void check_if_needed(Op op, const Operand& x, const Operand& y) {
   const bool subtracts_bool =
       op == Op::Sub && (x.dtype() == DType::Bool || y.dtype() == DType::Bool);
-  const bool can_refuse_integers = op == Op::Pow || op == Op::FloorDivide ||
-                                   op == Op::TruncDivide || op == Op::Remainder || op == Op::Fmod;
-  if (subtracts_bool || can_refuse_integers) check_operands(op, x, y);
+  if (subtracts_bool || op == Op::Pow || is_whole_division(op)) check_operands(op, x, y);
 }
 
 inline Tensor combine(Op op, const Tensor& x, const Operand& y) {

@@ -2,6 +2,7 @@
 
 #include "finegrad/kernels/rows.h"
 #include "finegrad/ops/backward.h"
+#include "finegrad/ops/compose.h"
 #include "finegrad/ops/create.h"
 #include "finegrad/ops/elementwise_backward.h"
 #include "finegrad/ops/memory_order.h"
@@ -172,6 +173,11 @@ bool computes_in(Op op, DType dtype) {
   return {};
 }
 
+void check_divisor_as(DType dtype, Op op, const Tensor& y) {
+  if (!is_floating(dtype))
+    expect(static_cast<bool>(all(to(y, dtype))), info(op).name, "a divisor", "zero");
+}
+
 void where_backward(Backward& b) {
   const Tensor condition = b.saved(0);
   if (b.wants(0)) b.add(0, where(condition, b.grad(), 0));
@@ -191,6 +197,18 @@ DType result_type(const Tensor& x, const Tensor& y) {
 DType result_type(const Tensor& x, Scalar y) {
   if (category(y.dtype()) <= category(x.dtype())) return x.dtype();
   return is_floating(y.dtype()) ? modes.default_float : DType::Int64;
+}
+
+void check_divisor(Op op, const Tensor& x, const Tensor& y) {
+  check_divisor_as(result_type(x, y), op, y);
+}
+
+void check_divisor(Op op, Scalar x, const Tensor& y) { check_divisor_as(result_type(y, x), op, y); }
+
+void check_divisor(Op op, const Tensor& x, Scalar y) {
+  const DType dtype = result_type(x, y);
+  if (!is_floating(dtype))
+    expect(checked(info(op).name, y, dtype).as<bool>(), info(op).name, "a divisor", "zero");
 }
 
 [[gnu::flatten]] Tensor apply(Op op, const Tensor& x) {

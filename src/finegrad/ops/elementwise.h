@@ -14,6 +14,14 @@ Tensor apply(Op op, const Tensor& x, const Tensor& y);
 Tensor apply(Op op, const Tensor& x, Scalar y);
 Tensor apply(Op op, Scalar x, const Tensor& y);
 
+constexpr bool is_whole_division(Op op) {
+  return op == Op::FloorDivide || op == Op::TruncDivide || op == Op::Remainder || op == Op::Fmod;
+}
+// For those ops: throws if both operands are integers and `y` holds a zero. `apply` gives 0 there.
+void check_divisor(Op op, const Tensor& x, const Tensor& y);
+void check_divisor(Op op, const Tensor& x, Scalar y);
+void check_divisor(Op op, Scalar x, const Tensor& y);
+
 // The dtype in which two operands meet.
 DType result_type(const Tensor& x, const Tensor& y);
 DType result_type(const Tensor& x, Scalar y);
@@ -43,6 +51,7 @@ concept OperandPair = OperandLike<X> && OperandLike<Y> && (TensorLike<X> || Tens
   template <class X, class Y>                                                 \
     requires OperandPair<X, Y>                                                \
   __attribute__((always_inline)) inline Tensor name(const X& x, const Y& y) { \
+    if constexpr (is_whole_division(Op::Enum)) check_divisor(Op::Enum, x, y); \
     return apply(Op::Enum, x, y);                                             \
   }
 #define FINEGRAD_BINARY(Enum, name, ...) FINEGRAD_FUNCTION(Enum, name)

@@ -15,11 +15,6 @@ namespace {
 constexpr int64_t kMostPrinted = 1000;
 constexpr int64_t kAtEachEnd = 3;
 
-void expect_defined(std::string_view op, const Tensor& x) {
-  expect(x.defined(), op, "a tensor with values",
-         "an undefined one, such as a gradient that nothing has reached; test defined() first");
-}
-
 void print(std::ostream& out, const Array& array, int dim, int64_t offset) {
   if (dim == array.layout->rank()) {
     const Scalar value = Scalar::load(array.data + offset * size_of(array.dtype), array.dtype);
@@ -41,6 +36,11 @@ void print(std::ostream& out, const Array& array, int dim, int64_t offset) {
 
 }  // namespace
 
+void Tensor::fail_undefined() {
+  fail("expected a tensor with values, got an undefined one, such as a gradient that nothing has ",
+       "reached; test defined() first");
+}
+
 // NOLINTBEGIN(misc-unconventional-assign-operator)
 void Tensor::operator=(const Tensor& values) && { assign(*this, values); }
 void Tensor::operator=(Scalar value) && { assign(*this, value); }
@@ -60,7 +60,6 @@ Selection Tensor::operator[](std::initializer_list<Index> indices) const {
 }
 
 Scalar Tensor::scalar() const {
-  expect_defined("item", *this);
   if (numel() != 1) fail("item: expected one element, got a tensor of shape ", shape());
   return Scalar::load(observe(*this).data, dtype());
 }
@@ -69,7 +68,6 @@ Tensor::operator bool() const { return scalar().as<bool>(); }
 
 template <class T>
 std::vector<T> Tensor::values() const {
-  expect_defined("values", *this);
   return read_elements<T>(observe(*this));
 }
 template std::vector<bool> Tensor::values() const;

@@ -17,7 +17,7 @@ class Selection;
 
 class Tensor {
  public:
-  // Undefined: stands for a missing tensor or gradient.
+  // Undefined: stands for a missing tensor or gradient. An op that is given one throws.
   Tensor() = default;
   Tensor(Ref<Root> root, Layout layout, int64_t offset = 0, Lineage lineage = {})
       : root_(std::move(root)),
@@ -37,13 +37,13 @@ class Tensor {
   // NOLINTEND(misc-unconventional-assign-operator)
 
   bool defined() const { return static_cast<bool>(root_); }
-  DType dtype() const { return root_->storage->dtype; }
+  DType dtype() const { return storage().dtype; }
   int rank() const { return layout_->rank(); }
   int64_t numel() const { return layout_->numel; }
   const Dims& shape() const { return layout_->sizes; }
   const Dims& strides() const { return layout_->strides; }
   int64_t size(int64_t dim) const;
-  bool requires_grad() const { return static_cast<bool>(root_->node); }
+  bool requires_grad() const { return static_cast<bool>(root().node); }
 
   Tensor operator[](int64_t index) const;
   Selection operator[](const Tensor& index) const;
@@ -70,15 +70,21 @@ class Tensor {
   void clear_grad() const;
 
   // For finegrad's own layers and its bindings.
-  Root& root() const { return *root_; }
-  Storage& storage() const { return *root_->storage; }
+  Root& root() const {
+    if (!root_) [[unlikely]]
+      fail_undefined();
+    return *root_;
+  }
+  Storage& storage() const { return *root().storage; }
   const Layout& layout() const { return layout_; }
   int64_t offset() const { return offset_; }
   const Lineage& lineage() const { return lineage_; }
-  View view() const { return {root_->storage.get(), layout_.get(), offset_}; }
-  Edge edge() const { return {root_->node, layout_, offset_ + root_->origin, lineage_}; }
+  View view() const { return {&storage(), layout_.get(), offset_}; }
+  Edge edge() const { return {root().node, layout_, offset_ + root_->origin, lineage_}; }
 
  private:
+  [[noreturn, gnu::cold]] static void fail_undefined();
+
   Ref<Root> root_;
   Layout layout_;
   int64_t offset_ = 0;

@@ -75,6 +75,40 @@ TEST(Errors, NameAGradientThatIsReadBeforeAnyHasArrived) {
   expect_error([&] { w.grad().values<double>(); }, "got an undefined one");
 }
 
+TEST(Tensors, ThatAreUndefinedAreRefusedByOps) {
+  const Tensor x = grid();
+  const Tensor none;
+  const std::function<void()> calls[] = {[&] { tanh(none); },
+                                         [&] { mul(none, 0.1); },
+                                         [&] { add(x, none); },
+                                         [&] { x -= none; },
+                                         [&] { none += x; },
+                                         [&] { assign(x, none); },
+                                         [&] { sum(none); },
+                                         [&] { reshape(none, {1}); },
+                                         [&] { unsqueeze(none, 0); },
+                                         [&] { detach(none); },
+                                         [&] { clone(none); },
+                                         [&] { where(none, x, x); },
+                                         [&] { stack(Tensors{none, none}, 0); },
+                                         [&] { static_cast<void>(Tensor(x[none])); },
+                                         [&] { none.backward(); },
+                                         [&] { none.grad(); },
+                                         [&] { Tensor().set_requires_grad(); }};
+  for (const auto& call : calls) expect_error(call, "got an undefined one");
+  expect_close(x, grid());
+}
+
+TEST(Integers, AreNotDividedByZero) {
+  const Tensor x = arange(3);
+  expect_error([&] { floor_divide(x, 0); }, "floor_divide: expected a divisor, got zero");
+  expect_error([&] { trunc_divide(x, x); }, "expected a divisor");
+  expect_error([&] { remainder(5, x); }, "expected a divisor");
+  expect_error([&] { fmod(x, x); }, "expected a divisor");
+  EXPECT_THAT(numbers(remainder(x + 4, x + 2)), ElementsAre(0, 2, 2));
+  EXPECT_THAT(numbers(floor_divide(x + 1, 0.0)), testing::Each(INFINITY));
+}
+
 TEST(Tensors, PrintAsNestedLists) {
   EXPECT_EQ(testing::PrintToString(grid()), "[[0, 1, 2], [3, 4, 5]]");
 }
