@@ -30,6 +30,11 @@ target_compile_features(finegrad PUBLIC cxx_std_20)
 target_link_libraries(finegrad PRIVATE $<BUILD_INTERFACE:finegrad_dependencies>)
 include(cmake/page.cmake)
 
+# Where GCC 12 vectorises part of a loop that holds `flag ? a + b : b` on AVX-512's vectors, it takes
+# the flag for a mask, and so adds in the first lane alone. These sources are vectorised by hand.
+file(GLOB simd_sources CONFIGURE_DEPENDS src/finegrad/kernels/simd/*.cpp)
+set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
+
 # The wheel holds only the extension.
 if(NOT SKBUILD)
   include(cmake/install.cmake)
