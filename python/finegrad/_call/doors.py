@@ -32,7 +32,7 @@ _transforms = _torch._functorch.eager_transforms
 
 
 def _if_present(owner: Any, name: str) -> list[tuple[Any, str]]:
-    """For a name that a GPU machine's older PyTorch lacks, where no result can then be wrong."""
+    """For a name that some versions of PyTorch lack, where no result can then be wrong."""
     return [(owner, name)] if hasattr(owner, name) else []
 
 
@@ -40,6 +40,7 @@ ISINSTANCE = [(builtins, "isinstance")]
 MODULE_LOADER = [(sys.modules["_frozen_importlib"], "_find_and_load")]
 THREAD_STARTS = [(threading.Thread, "start"), (ThreadPoolExecutor, "submit")]
 WRAPPER_CHECKS = [(_torch._functorch.utils, "unwrap_dead_wrappers")]
+SETUP_CHECKS = _if_present(torch.autograd.function, "_is_setup_context_defined")
 TORCH_FUNCTION_HANDLERS = [
     (owner, "handle_torch_function")
     for owner in (torch.nn.functional, torch.functional, _torch._tensor, torch.autograd)

@@ -215,6 +215,12 @@ nb::object unless_native(nb::handle original, const Arguments& arguments) {
   return holds_native ? nb::borrow(arguments.values[0]) : call_with(original, arguments);
 }
 
+// Keeps an alias of `Function.apply` from finding defaults by `inspect`, which no guard can follow.
+// The door at which it ends finds them.
+nb::object has_setup(nb::handle original, const Arguments& arguments) {
+  return active != nullptr ? nb::borrow(Py_False) : call_with(original, arguments);
+}
+
 // Compiled code could not take native objects, so a body runs the function that was compiled.
 nb::object choose_compiler(nb::handle original, const Arguments& arguments) {
   return own_call() != nullptr && own_call()->open ? nb::none() : call_with(original, arguments);
@@ -348,6 +354,7 @@ void load_doors() {
   add_entries("TORCH_FUNCTION_HANDLERS", handle_function);
 
   add_entries("WRAPPER_CHECKS", unless_native);
+  add_entries("SETUP_CHECKS", has_setup);
   add_entries("MODULE_LOADER", load_module);
   add_entries("THREAD_STARTS", start_work);
   add_entries("MODE_ENTRIES", enter_mode);
