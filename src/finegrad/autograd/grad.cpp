@@ -87,12 +87,12 @@ Tensor& Tensor::set_requires_grad(bool wanted) & {
 void Tensor::backward() const { finegrad::backward({this, 1}); }
 
 Tensor Tensor::grad() const {
-  const Leaf* leaf = as_leaf(root_->node.get());
+  const Leaf* leaf = as_leaf(root().node.get());
   return leaf != nullptr && !lineage_ ? leaf->grad : Tensor();
 }
 
 void Tensor::clear_grad() const {
-  if (Leaf* leaf = as_leaf(root_->node.get())) leaf->grad = Tensor();
+  if (Leaf* leaf = as_leaf(root().node.get())) leaf->grad = Tensor();
 }
 
 }  // namespace finegrad

@@ -15,6 +15,10 @@ namespace {
 constexpr int64_t kMostPrinted = 1000;
 constexpr int64_t kAtEachEnd = 3;
 
+constexpr std::string_view kUndefined =
+    "expected a tensor with values, got an undefined one, such as a gradient that nothing has "
+    "reached; test defined() first";
+
 void print(std::ostream& out, const Array& array, int dim, int64_t offset) {
   if (dim == array.layout->rank()) {
     const Scalar value = Scalar::load(array.data + offset * size_of(array.dtype), array.dtype);
@@ -36,10 +40,7 @@ void print(std::ostream& out, const Array& array, int dim, int64_t offset) {
 
 }  // namespace
 
-void Tensor::fail_undefined() {
-  fail("expected a tensor with values, got an undefined one, such as a gradient that nothing has ",
-       "reached; test defined() first");
-}
+void Tensor::fail_undefined() { fail(kUndefined); }
 
 // NOLINTBEGIN(misc-unconventional-assign-operator)
 void Tensor::operator=(const Tensor& values) && { assign(*this, values); }
@@ -60,6 +61,7 @@ Selection Tensor::operator[](std::initializer_list<Index> indices) const {
 }
 
 Scalar Tensor::scalar() const {
+  if (!defined()) fail("item: ", kUndefined);
   if (numel() != 1) fail("item: expected one element, got a tensor of shape ", shape());
   return Scalar::load(observe(*this).data, dtype());
 }
@@ -68,6 +70,7 @@ Tensor::operator bool() const { return scalar().as<bool>(); }
 
 template <class T>
 std::vector<T> Tensor::values() const {
+  if (!defined()) fail("values: ", kUndefined);
   return read_elements<T>(observe(*this));
 }
 template std::vector<bool> Tensor::values() const;

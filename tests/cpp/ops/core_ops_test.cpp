@@ -94,6 +94,7 @@ TEST(Tensors, ThatAreUndefinedAreRefusedByOps) {
                                          [&] { static_cast<void>(Tensor(x[none])); },
                                          [&] { none.backward(); },
                                          [&] { none.grad(); },
+                                         [&] { none.clear_grad(); },
                                          [&] { Tensor().set_requires_grad(); }};
   for (const auto& call : calls) expect_error(call, "got an undefined one");
   expect_close(x, grid());
