@@ -69,7 +69,8 @@ def describe_machine(contenders: list[str]) -> str:
     if JAX in contenders:
         versions.append(f"JAX {importlib.metadata.version('jax')}")
     cores = f"{torch.get_num_threads()} of {len(os.sched_getaffinity(0))} cores"
-    return f"{cores} ({processor}) with {', '.join(versions)}"
+    simd = torch.backends.cpu.get_cpu_capability()
+    return f"{cores} ({processor}, {simd}) with {', '.join(versions)}"
 
 
 def choose_cases(options: argparse.Namespace) -> list[tuple[str, int, list[str]]]:

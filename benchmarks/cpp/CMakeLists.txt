@@ -5,9 +5,10 @@ target_link_libraries(eager_benchmark PRIVATE finegrad benchmark::benchmark_main
 
 # Three workloads written by hand, which benchmarks/handwritten.py loads. They stand for the limit,
 # so they are compiled for this very processor, and may round differently from PyTorch.
+# GCC 12 mistakes its own AVX-512 headers for reads of unset values.
 file(GLOB handwritten_sources CONFIGURE_DEPENDS handwritten/*.cpp)
 add_library(handwritten MODULE ${handwritten_sources})
-set(by_hand_options -O3 -march=native -ffp-contract=fast -fno-trapping-math)
+set(by_hand_options -O3 -march=native -ffp-contract=fast -fno-trapping-math -Wno-uninitialized)
 target_compile_options(handwritten PRIVATE ${by_hand_options})
 target_link_libraries(handwritten PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
 set_target_properties(handwritten PROPERTIES
