@@ -36,7 +36,17 @@ void write_backward(Backward& b) {
 }
 constexpr Rule kWrite{"write", write_backward};
 
-void take_backward(Backward& b) { write(Write::Sum, b.target(0), b.grad(), b.saved(0)); }
+// A loop that adds every element it read to one running sum loses more digits than PyTorch, which
+// sums each op's terms apart. So does this, where a buffer of the source's size costs little.
+void take_backward(Backward& b) {
+  constexpr int64_t kFewTerms = 64;
+  Node& source = *b.edge(0).node;
+  Ref<Root>& total = b.sweep.buffers[b.target_slot(0)];
+  Ref<Root> earlier;
+  if (b.node.layout->numel >= std::max(kFewTerms, source.size)) std::swap(earlier, total);
+  write(Write::Sum, b.target(0), b.grad(), b.saved(0));
+  if (earlier) b.sweep.add(b.target_slot(0), source, std::exchange(total, std::move(earlier)));
+}
 constexpr Rule kTake{"index", take_backward};
 
 // Whether writing `target` might change `values`, in this call or in a replay of it.
