@@ -1,5 +1,8 @@
 """Runs fine-grained PyTorch loops, forward and backward, at vectorised speed."""
 
+# The extension shares PyTorch's OpenMP runtime, so that must be loaded first.
+import torch as _torch  # noqa: F401
+
 from finegrad import _native
 from finegrad._dag.edits import Origins
 from finegrad._dag.module import DagNet

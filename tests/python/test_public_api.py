@@ -145,3 +145,13 @@ def test_a_type_checker_sees_through_the_decorator(tmp_path):
         "int",
         "str",
     ]
+
+
+def test_an_import_before_torch_leaves_pytorch_its_own_openmp():
+    def runtimes(imports):
+        code = f"import {imports}; print(open('/proc/self/maps').read())"
+        maps = subprocess.check_output([sys.executable, "-c", code], text=True)
+        return set(re.findall(r"/.*/lib[gi]?omp\b.*", maps))
+
+    (own,) = runtimes("torch")
+    assert runtimes("finegrad, torch") == {own}
