@@ -117,7 +117,7 @@ Tensor trapezoid(In y, In x, int64_t dim) {
 template <bool kLarger>
 Tensor ignoring_nan(In x, In y) {
   if (!is_floating(x.dtype()) || x.dtype() != y.dtype()) return {};
-  return where(logical_or(kLarger ? x >= y : x <= y, y != y), x, y);
+  return where(logical_or(kLarger ? x >= y : x <= y, isnan(y)), x, y);
 }
 
 }  // namespace
