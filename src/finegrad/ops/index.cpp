@@ -108,8 +108,7 @@ Positions spread(const Tensor& base, unsigned replaced, int at, const Tensor& of
   return {restride(base, sizes, strides), relabel(offsets, Layout::contiguous(offset_shape))};
 }
 
-Positions locate(const Subscript& subscript) {
-  const Tensor& base = subscript.base;
+Positions locate(const Tensor& base, const std::vector<Pick>& picks) {
   Tensor offsets;
   unsigned replaced = 0;
   const auto move_by = [&](int dim, const Tensor& indices) {
@@ -118,7 +117,7 @@ Positions locate(const Subscript& subscript) {
     offsets = offsets.defined() ? offsets + moves : moves;
     replaced |= 1U << dim;
   };
-  for (const auto& [dim, indices] : subscript.picks) {
+  for (const auto& [dim, indices] : picks) {
     if (indices.dtype() != DType::Bool) {
       move_by(dim, indices);
       continue;
@@ -127,7 +126,7 @@ Positions locate(const Subscript& subscript) {
     for (int k = 0; k < indices.rank(); ++k) move_by(dim + k, select(positions, 1, k));
   }
   // The indexed dimensions keep their place if they are adjacent, and otherwise come first.
-  const int first = subscript.picks[0].dim;
+  const int first = picks[0].dim;
   const unsigned run = replaced >> first;
   return spread(base, replaced, (run & (run + 1)) == 0 ? first : 0, offsets);
 }
@@ -148,6 +147,17 @@ Positions locate_along(std::string_view op, const Tensor& x, int64_t dim, const 
   }
   return {restride(base, indices.shape(), strides),
           offsets_of(op, indices, {base.shape()[along], base.strides()[along], false})};
+}
+
+// Reads the positions that `locate_in` finds in `x`. The gradients of a broadcast element would be
+// added one by one. Those of a copy are summed as a reduction is, which keeps more digits.
+template <class F>
+Tensor read(const Tensor& x, const F& locate_in) {
+  constexpr int64_t kFewTerms = 64;
+  Positions positions = locate_in(x);
+  const bool is_wide = positions.start.numel() >= std::max(kFewTerms, x.numel() / 4);
+  if (is_wide && x.requires_grad() && x.layout()->may_overlap()) positions = locate_in(clone(x));
+  return take(positions.start, positions.offsets);
 }
 
 // The one position that `indices` holds along a dimension of `size`, which is cheaper to copy as a
@@ -194,8 +204,7 @@ Tensor index(const Tensor& x, std::span<const Index> indices) {
     // Offsets lose the shadows. A mask costs as much as a copy does, which keeps them.
     if (has_shadows(x) && subscript.picks[0].indices.dtype() == DType::Bool)
       return index(clone(x), indices);
-    const Positions positions = locate(subscript);
-    return take(positions.start, positions.offsets);
+    return read(subscript.base, [&](const Tensor& from) { return locate(from, subscript.picks); });
   }
   const Tensor& base = subscript.base;
   const bool unchanged = &base.root() == &x.root() && base.lineage() == x.lineage();
@@ -218,7 +227,7 @@ void index_put(const Tensor& x, std::span<const Index> indices, const Tensor& va
     while (dim + condition.rank() < base.rank()) condition = unsqueeze(condition, -1);
     return assign(base, where(condition, reshape(source, {}), base));
   }
-  const Positions positions = through_root([&] { return locate(subscript); });
+  const Positions positions = through_root([&] { return locate(base, subscript.picks); });
   const Dims& shape = positions.start.shape();
   while (source.rank() > shape.size() && source.shape()[0] == 1) source = select(source, 0, 0);
   if (!broadcasts_to(source.shape(), shape)) {
@@ -240,10 +249,11 @@ Tensor index_select(const Tensor& x, int64_t dim, const Tensor& indices) {
     shape[along] = 1;
     return relabel(contiguous_copy(select(x, along, *position)), Layout::contiguous(shape));
   }
-  const Tensor offsets = offsets_of("index_select", reshape(indices, {indices.numel()}),
-                                    {x.shape()[along], x.strides()[along], false});
-  const Positions positions = spread(x, 1U << along, along, offsets);
-  return take(positions.start, positions.offsets);
+  return read(x, [&](const Tensor& from) {
+    const Tensor offsets = offsets_of("index_select", reshape(indices, {indices.numel()}),
+                                      {from.shape()[along], from.strides()[along], false});
+    return spread(from, 1U << along, along, offsets);
+  });
 }
 
 Tensor gather(const Tensor& x, int64_t dim, const Tensor& indices) {
@@ -252,8 +262,7 @@ Tensor gather(const Tensor& x, int64_t dim, const Tensor& indices) {
     const int64_t size = x.shape()[wrap_dim("gather", dim, 1)];
     if (only_position(indices, size)) return index_select(x, 0, indices);
   }
-  const Positions positions = locate_along("gather", x, dim, indices);
-  return take(positions.start, positions.offsets);
+  return read(x, [&](const Tensor& from) { return locate_along("gather", from, dim, indices); });
 }
 
 void scatter(const Tensor& x, int64_t dim, const Tensor& indices, const Tensor& values,

@@ -1,4 +1,4 @@
-"""A gradient that a loop sums from many like terms keeps about as many digits as PyTorch's."""
+"""A gradient that is summed from many like terms keeps about as many digits as PyTorch's."""
 
 import pytest
 import torch
@@ -28,17 +28,32 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_loop_of_wide_uses(use):
-    def loop(w, ks):
-        return sum((use(w, k) * 0.1).sum() for k in ks)
+# Each reads a broadcast `w` at all the positions in `k`.
+READS_OF_A_BROADCAST = {
+    "index": lambda w, k: w[0, 0].expand(len(k))[k],
+    "mask": lambda w, k: w.expand(len(k), 2, 2)[k >= 0],
+    "index_select": lambda w, k: w.expand(len(k), 2, 2).index_select(0, k),
+    "gather": lambda w, k: w[0].expand(len(k), 2).gather(1, k[:, None] % 2),
+}
 
+
+def check_digits(loss, k):
     def gradient(function, dtype):
         w = torch.ones(2, 2, dtype=dtype, requires_grad=True)
-        return torch.autograd.grad(function(w, ks), w)[0].double()
+        return torch.autograd.grad(function(w, k), w)[0].double()
 
-    ks = torch.randint(2, (TURNS, READS), generator=torch.Generator().manual_seed(0))
-    exact, function = gradient(loop, torch.float64), finegrad.jit(loop)
+    exact, function = gradient(loss, torch.float64), finegrad.jit(loss)
     for _ in range(4):
         torch.testing.assert_close(gradient(function, torch.float32), exact, rtol=5e-5, atol=0)
     assert finegrad.explain(function).mode == "replay"
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_loop_of_wide_uses(use):
+    ks = torch.randint(2, (TURNS, READS), generator=torch.Generator().manual_seed(0))
+    check_digits(lambda w, ks: sum((use(w, k) * 0.1).sum() for k in ks), ks)
+
+
+@pytest.mark.parametrize("read", READS_OF_A_BROADCAST.values(), ids=READS_OF_A_BROADCAST)
+def test_one_wide_read_of_a_broadcast_tensor(read):
+    check_digits(lambda w, k: (read(w, k) * 0.1).sum(), torch.arange(TURNS * READS))
