@@ -52,8 +52,11 @@ class Loops {
 
 struct Tally {
   SlowLine found;
-  Id costliest = kNone;  // of the chains of calls that reach the line
-  int64_t costliest_time = -1;
+  int64_t tiny_ops_in_loops = 0;
+  // Of the chains of calls that reach the line, and first of those through a loop. A line such as
+  // `sum(f(x) for x in xs)` has both kinds.
+  Id costliest = kNone;
+  std::pair<bool, int64_t> rank{false, -1};
 };
 
 void count(const Journal::Op& op, SlowLine& line) {
@@ -69,7 +72,8 @@ void count(const Journal::Op& op, SlowLine& line) {
   }
 }
 
-std::map<Place, Tally> tally_lines(const Journal& journal, const Origins& origins) {
+std::map<Place, Tally> tally_lines(const Journal& journal, const Origins& origins,
+                                   const Loops& loops) {
   std::vector<SlowLine> chains(journal.lines.size());
   for (Id id = 0; id < journal.ops.size(); ++id) {
     const Journal::Op& op = journal.ops[id];
@@ -85,17 +89,20 @@ std::map<Place, Tally> tally_lines(const Journal& journal, const Origins& origin
     tally.found.zero_fills += chain.zero_fills;
     tally.found.zero_fill_elements += chain.zero_fill_elements;
     tally.found.time += chain.time;
-    if (chain.time > tally.costliest_time) {
+    const bool in_loop = loops.blamed_for(id) != kNone;
+    if (in_loop) tally.tiny_ops_in_loops += chain.tiny_ops;
+    if (const std::pair rank(in_loop && chain.time > 0, chain.time); rank > tally.rank) {
       tally.costliest = id;
-      tally.costliest_time = chain.time;
+      tally.rank = rank;
     }
   }
   return tallies;
 }
 
 // Keeps the counts that are worth naming, and tells whether any is.
-bool keep_findings(SlowLine& line, int64_t steps, bool in_loop) {
-  if (line.tiny_ops < steps * (in_loop ? kManyTinyOps : kManyTinyOpsWithoutLoop)) line.tiny_ops = 0;
+bool keep_findings(SlowLine& line, int64_t steps, int64_t tiny_ops_in_loops) {
+  if (tiny_ops_in_loops < steps * kManyTinyOps && line.tiny_ops < steps * kManyTinyOpsWithoutLoop)
+    line.tiny_ops = 0;
   if (line.scalar_reads < steps * kManyScalarReads) line.scalar_reads = 0;
   if (line.zero_fills < steps * kManyZeroFills ||
       line.zero_fill_elements <= line.zero_fills * kTinyElements) {
@@ -135,11 +142,11 @@ void find_slow_lines(const Journal& journal, const Origins& origins, Report& rep
   const auto text = [&](Text id) { return std::string_view((*journal.texts)[id]); };
   const Loops loops(journal);
 
-  for (auto& entry : tally_lines(journal, origins)) {
+  for (auto& entry : tally_lines(journal, origins, loops)) {
     SlowLine& slow = entry.second.found;
     const LineEvent& line = journal.lines[entry.second.costliest];
     const Id loop = loops.blamed_for(entry.second.costliest);
-    if (!keep_findings(slow, steps, loop != kNone)) continue;
+    if (!keep_findings(slow, steps, entry.second.tiny_ops_in_loops)) continue;
     const LineEvent& holder = loop == kNone ? line : journal.lines[loop];
     const int32_t top_level = loop == kNone ? line.number : holder.loop;
     slow.line = {text(line.file), line.number};

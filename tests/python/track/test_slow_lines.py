@@ -47,6 +47,13 @@ def test_the_outermost_loop_is_the_one_to_decorate():
     assert only(slow_lines(batch, leaf(3, 40, 4))).function == "batch"
 
 
+def test_a_loop_is_named_although_its_line_spends_longer_outside_it():
+    def total(x, wide):
+        return sum(x.exp() for _ in range(40)) + (wide @ wide).sum()
+
+    assert only(slow_lines(total, leaf(3), leaf(500, 500))).function == "total"
+
+
 def test_scalar_reads_are_counted_in_each_form():
     def branchy(x):
         total = x.sum()
